@@ -1,0 +1,63 @@
+package view
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// The calls below are for nonblocking sockets only. They bypass the scheduler,
+// which would otherwise take a large copy for a blocked thread and start
+// another in its place. The race detector cannot see into them, so under it
+// they take the ordinary way.
+
+// HaveSocketCalls reports whether Read, Vector and Readable work here.
+const HaveSocketCalls = true
+
+const maxVector = 1024 // IOV_MAX
+
+// Read is read(2). p must not be empty.
+func Read(fd uintptr, p []byte) (int, error) {
+	if raceDetector {
+		return unix.Read(int(fd), p)
+	}
+	return result(unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0))
+}
+
+// A Vector holds the arguments of a vectored write between calls.
+type Vector struct{ iov []unix.Iovec }
+
+// Write is writev(2) for some or all of the pieces, none of them empty.
+func (v *Vector) Write(fd uintptr, pieces [][]byte) (int, error) {
+	pieces = pieces[:min(len(pieces), maxVector)]
+	if raceDetector {
+		return unix.Writev(int(fd), pieces)
+	}
+	v.iov = v.iov[:0]
+	for i, p := range pieces {
+		v.iov = append(v.iov, unix.Iovec{Base: &p[0]})
+		v.iov[i].SetLen(len(p))
+	}
+	defer clear(v.iov)
+	message := unix.Msghdr{Iov: &v.iov[0]}
+	message.SetIovlen(len(v.iov))
+	return result(unix.RawSyscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL))
+}
+
+// Readable reports whether a read would return at once.
+func Readable(fd uintptr) bool {
+	poll := unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
+	var now unix.Timespec
+	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&poll)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	return errno == 0 && n > 0
+}
+
+// Yield offers the core to another thread.
+func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+func result(n, _ uintptr, errno unix.Errno) (int, error) {
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), nil
+}

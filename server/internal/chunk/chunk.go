@@ -1,0 +1,138 @@
+// Package chunk reads and writes the protobuf encoding of rankmesh.v1.Chunk
+// without copying the payload.
+package chunk
+
+import (
+	"errors"
+	"fmt"
+
+	"google.golang.org/protobuf/encoding/protowire"
+)
+
+const (
+	// MaxPayload bounds one chunk's payload.
+	MaxPayload = 1 << 20
+	// MaxHeader bounds all that precedes the payload.
+	MaxHeader = 2048
+
+	grpcPrefix = 5 // bytes that gRPC puts before each message
+	alignment  = 16
+)
+
+// Field numbers of rankmesh.v1.Chunk.
+const (
+	fieldSeq protowire.Number = iota + 1
+	fieldHistory
+	fieldTotal
+	fieldCall
+	fieldPadding
+	fieldPayload
+)
+
+// A Header says which call and message a chunk belongs to.
+type Header struct {
+	Seq, History, Total uint64
+	Call                []byte
+}
+
+// Append appends all of a chunk's encoding but the payload itself.
+func (h *Header) Append(b []byte, payload int) []byte {
+	start := len(b)
+	b = protowire.AppendFixed64(protowire.AppendTag(b, fieldSeq, protowire.Fixed64Type), h.Seq)
+	b = protowire.AppendFixed64(protowire.AppendTag(b, fieldHistory, protowire.Fixed64Type), h.History)
+	b = protowire.AppendFixed64(protowire.AppendTag(b, fieldTotal, protowire.Fixed64Type), h.Total)
+	b = protowire.AppendBytes(protowire.AppendTag(b, fieldCall, protowire.BytesType), h.Call)
+
+	var zeros [alignment]byte
+	const tagsAndLength = 3 // the padding's tag and length, and the payload's tag
+	used := grpcPrefix + len(b) - start + tagsAndLength + protowire.SizeVarint(uint64(payload))
+	b = protowire.AppendBytes(protowire.AppendTag(b, fieldPadding, protowire.BytesType), zeros[:-used&(alignment-1)])
+	return protowire.AppendVarint(protowire.AppendTag(b, fieldPayload, protowire.BytesType), uint64(payload))
+}
+
+// A Chunk is a decoded chunk. It refers to the memory that it was decoded from.
+type Chunk struct {
+	Header
+	Pieces [][]byte // the payload, cut at any byte
+	Len    int      // the payload's length
+
+	joined []byte
+}
+
+var errTruncated = errors.New("the header is cut short or too long")
+
+// Decode reads the encoded chunk that c.Pieces holds, and leaves the payload
+// there.
+func (c *Chunk) Decode() error {
+	size := 0
+	for _, p := range c.Pieces {
+		size += len(p)
+	}
+	n, err := c.parse(c.front(size), size)
+	if err != nil {
+		return fmt.Errorf("bad chunk: %w", err)
+	}
+	c.Len = size - n
+	if c.Len > MaxPayload {
+		return fmt.Errorf("bad chunk: %d bytes of payload, over the limit of %d", c.Len, MaxPayload)
+	}
+	for i, p := range c.Pieces {
+		skip := min(n, len(p))
+		c.Pieces[i] = p[skip:]
+		if n -= skip; n == 0 {
+			break
+		}
+	}
+	return nil
+}
+
+// front returns, in one piece, as many leading bytes as a header can take.
+func (c *Chunk) front(size int) []byte {
+	want := min(size, MaxHeader)
+	if len(c.Pieces) > 0 && len(c.Pieces[0]) >= want {
+		return c.Pieces[0][:want]
+	}
+	c.joined = c.joined[:0]
+	for _, p := range c.Pieces {
+		c.joined = append(c.joined, p[:min(len(p), want-len(c.joined))]...)
+	}
+	return c.joined
+}
+
+// parse fills the header from the front of a chunk of the given size, and
+// returns where the payload begins. Unknown fields are passed over.
+func (c *Chunk) parse(b []byte, size int) (int, error) {
+	c.Header = Header{}
+	at := 0
+	for at < size {
+		field, kind, n := protowire.ConsumeTag(b[at:])
+		if n < 0 {
+			return 0, errTruncated
+		}
+		at += n
+		rest := b[at:]
+		switch {
+		case field == fieldPayload && kind == protowire.BytesType:
+			length, n := protowire.ConsumeVarint(rest)
+			if n < 0 || length != uint64(size-at-n) {
+				return 0, errors.New("the payload does not end the message")
+			}
+			return at + n, nil
+		case field == fieldSeq && kind == protowire.Fixed64Type:
+			c.Seq, n = protowire.ConsumeFixed64(rest)
+		case field == fieldHistory && kind == protowire.Fixed64Type:
+			c.History, n = protowire.ConsumeFixed64(rest)
+		case field == fieldTotal && kind == protowire.Fixed64Type:
+			c.Total, n = protowire.ConsumeFixed64(rest)
+		case field == fieldCall && kind == protowire.BytesType:
+			c.Call, n = protowire.ConsumeBytes(rest)
+		default:
+			n = protowire.ConsumeFieldValue(field, kind, rest)
+		}
+		if n < 0 {
+			return 0, errTruncated
+		}
+		at += n
+	}
+	return at, nil
+}

@@ -1,0 +1,125 @@
+package exec
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/rankmesh/rankmesh/internal/plan"
+)
+
+const (
+	cacheLine = 64
+	// maxRelayed bounds a block whose length a peer dictates.
+	maxRelayed = 1 << 30
+)
+
+// scratch is the memory behind a call's scratch blocks. It is pooled, so that
+// an idle communicator holds none.
+type scratch struct{ bytes *[]byte }
+
+var arenas = sync.Pool{New: func() any { return new([]byte) }}
+
+func (s *scratch) take(n int) []byte {
+	if n == 0 {
+		return nil
+	}
+	s.bytes = arenas.Get().(*[]byte)
+	if cap(*s.bytes) < n {
+		*s.bytes = make([]byte, n)
+	}
+	return (*s.bytes)[:n]
+}
+
+func (s *scratch) free() {
+	if s.bytes != nil {
+		arenas.Put(s.bytes)
+		s.bytes = nil
+	}
+}
+
+// openLanes gives each lane its first slice and its scratch.
+func (e *Executor) openLanes() {
+	t := e.task
+	count := min(cmp.Or(t.Plan.Lanes, defaultLanes), t.Slices)
+	e.lanes = slices.Grow(e.lanes[:0], count)[:count]
+
+	perLane := 0
+	for i := range t.Scratch {
+		perLane += padded(e.scratchSize(i))
+	}
+	arena := e.memory.take(perLane * count)
+	for i := range e.lanes {
+		l := &e.lanes[i]
+		l.slice = i
+		for j := range t.Scratch {
+			n := e.scratchSize(j)
+			l.scratch = append(l.scratch, arena[:n:n])
+			arena = arena[padded(n):]
+		}
+	}
+}
+
+func (e *Executor) closeLanes() {
+	for i := range e.lanes {
+		l := &e.lanes[i]
+		clear(l.scratch)
+		l.scratch = l.scratch[:0]
+	}
+	e.memory.free()
+	e.task = nil
+}
+
+func padded(n int) int { return (n + cacheLine - 1) &^ (cacheLine - 1) }
+
+// scratchSize returns the bytes in the longest slice of a scratch block.
+func (e *Executor) scratchSize(i int) int {
+	_, units := plan.Span(max(e.task.Scratch[i].Units, 0), 0, e.task.Slices)
+	return units * e.unit(plan.Block{Space: plan.Scratch, Index: i})
+}
+
+func (e *Executor) unit(b plan.Block) int {
+	if b.Space == plan.Scratch && e.task.Scratch[b.Index].Wide {
+		return plan.WideUnit
+	}
+	return e.task.Unit
+}
+
+// bytes returns the lane's slice of a block.
+func (e *Executor) bytes(l *lane, b plan.Block) []byte {
+	t := e.task
+	var whole []byte
+	switch b.Space {
+	case plan.In:
+		whole = t.In[b.Index]
+	case plan.Out:
+		whole = t.Out[b.Index]
+	default:
+		if t.Slices == 1 {
+			return l.scratch[b.Index]
+		}
+		lo, hi := plan.Span(t.Scratch[b.Index].Units, l.slice, t.Slices)
+		return l.scratch[b.Index][:(hi-lo)*e.unit(b)]
+	}
+	if t.Slices == 1 {
+		return whole
+	}
+	lo, hi := plan.Span(len(whole)/t.Unit, l.slice, t.Slices)
+	return whole[lo*t.Unit : hi*t.Unit]
+}
+
+// fit gives a block the length n if it takes any, and otherwise checks it.
+func (e *Executor) fit(l *lane, b plan.Block, peer int, n uint64) error {
+	if b.Space == plan.Scratch && e.task.Scratch[b.Index].Units == plan.FromMessage {
+		if n > maxRelayed {
+			return fmt.Errorf("%s relays blocks of up to %d bytes, and one has %d: choose a direct algorithm",
+				e.task.Algorithm, maxRelayed, n)
+		}
+		l.scratch[b.Index] = make([]byte, n)
+	}
+	if want := uint64(len(e.bytes(l, b))); n != want {
+		return &LengthError{Peer: peer, Sent: n, Want: want}
+	}
+	return nil
+}

@@ -1,0 +1,241 @@
+// Package exec runs plans. It is the only code that touches the caller's
+// buffers on the receiving side, and it knows nothing of gRPC.
+//
+// A call is a fixed sequence of turns, one per slice and round, in the order
+// that [plan.Plan] gives. Sends never block: a turn's sends are queued as soon
+// as its slice's previous turn is over, so the other lanes' chunks travel
+// while this one is combined. Since every rank takes the turns in one order,
+// each port's chunks come in the order in which they are wanted, and the rank
+// that is furthest behind can always go on.
+package exec
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"fmt"
+
+	"github.com/rankmesh/rankmesh/internal/plan"
+	"github.com/rankmesh/rankmesh/server/internal/chunk"
+)
+
+const defaultLanes = 2
+
+// maxLent is the longest message that a turn of a sliced plan may wait for,
+// since a link takes that much without the peer's help. Only huge elements
+// make longer ones, and those are copied.
+const maxLent = 2 * chunk.MaxPayload
+
+// A Network joins an executor to the other ranks of its communicator.
+type Network interface {
+	Port(peer int) chunk.Port
+	// Err returns an error once the call must stop.
+	Err(ctx context.Context) error
+}
+
+// A ForeignChunkError reports a chunk of another call than the one running.
+type ForeignChunkError struct {
+	Peer   int
+	Header chunk.Header
+}
+
+func (e *ForeignChunkError) Error() string {
+	return fmt.Sprintf("rank %d sent a chunk of another call", e.Peer)
+}
+
+// A LengthError reports a block of another length than the receiver gave.
+type LengthError struct {
+	Peer       int // -1 if the block was relayed
+	Sent, Want uint64
+}
+
+func (e *LengthError) Error() string {
+	return fmt.Sprintf("rank %d sent %d bytes where %d were expected", e.Peer, e.Sent, e.Want)
+}
+
+// An Executor runs one communicator's calls, one at a time.
+type Executor struct {
+	net    Network
+	cutter chunk.Cutter
+
+	task   *plan.Task
+	header chunk.Header
+	lanes  []lane
+	copies []receipt // of sends that no lane waits for
+	memory scratch
+
+	blocks   [][]byte
+	arrivals []arrival
+	serving  []uint64 // by peer, the pass in which one of its messages was awaited
+	pass     uint64
+	carry    []byte
+}
+
+// A lane takes one slice at a time through the rounds.
+type lane struct {
+	slice   int
+	scratch [][]byte
+	lent    []receipt
+}
+
+type receipt struct {
+	port   chunk.Port
+	ticket uint64
+}
+
+// New returns the executor for a communicator of that size.
+func New(net Network, size, chunkBytes int) *Executor {
+	return &Executor{net: net, cutter: chunk.Cutter{Size: chunkBytes}, serving: make([]uint64, size)}
+}
+
+// Run runs the task, and marks its chunks with the header. After an error the
+// ports may still be reading the task's buffers, and the executor is spent.
+func (e *Executor) Run(ctx context.Context, t *plan.Task, h chunk.Header) (err error) {
+	defer func() {
+		if v := recover(); v != nil { // the operator is the caller's code
+			err = fmt.Errorf("the call panicked: %v", v)
+		}
+	}()
+	e.task, e.header = t, h
+	e.openLanes()
+	if err := e.takeTurns(ctx); err != nil {
+		return err
+	}
+	for i := range e.lanes {
+		if err := settle(ctx, &e.lanes[i].lent, len(e.lanes[i].lent)); err != nil {
+			return err
+		}
+	}
+	if err := settle(ctx, &e.copies, len(e.copies)); err != nil {
+		return err
+	}
+	copy(t.MoveTo, t.MoveFrom)
+	e.closeLanes()
+	return nil
+}
+
+func (e *Executor) takeTurns(ctx context.Context) error {
+	rounds, slices := e.task.Plan.Rounds, e.task.Slices
+	if len(rounds) == 0 {
+		return nil
+	}
+	for i := range e.lanes {
+		e.send(&e.lanes[i], &rounds[0])
+	}
+	for base := 0; base < slices; base += len(e.lanes) {
+		if err := e.net.Err(ctx); err != nil {
+			return err
+		}
+		for r := range rounds {
+			for i := range min(len(e.lanes), slices-base) {
+				l := &e.lanes[i]
+				if err := e.finish(ctx, l, &rounds[r]); err != nil {
+					return err
+				}
+				if r+1 < len(rounds) {
+					e.send(l, &rounds[r+1])
+				} else if l.slice += len(e.lanes); l.slice < slices {
+					e.send(l, &rounds[0])
+				}
+			}
+		}
+	}
+	return nil
+}
+
+// send queues a turn's messages.
+func (e *Executor) send(l *lane, r *plan.Round) {
+	for i := range r.Sends {
+		s := &r.Sends[i]
+		port, size := e.net.Port(s.Peer), 0
+		for _, b := range s.Blocks {
+			p := e.bytes(l, b)
+			e.blocks, size = append(e.blocks, p), size+len(p)
+		}
+		if s.Sized {
+			e.cutter.Send(port, &e.header, [][]byte{lengthsOf(e.blocks)})
+		}
+		if e.task.Plan.Sliced && size > maxLent {
+			ticket := e.cutter.Send(port, &e.header, [][]byte{bytes.Join(e.blocks, nil)})
+			e.copies = append(e.copies, receipt{port, ticket})
+		} else {
+			l.lent = append(l.lent, receipt{port, e.cutter.Send(port, &e.header, e.blocks)})
+		}
+		clear(e.blocks)
+		e.blocks = e.blocks[:0]
+	}
+}
+
+const lengthSize = 8
+
+func lengthsOf(blocks [][]byte) []byte {
+	b := make([]byte, 0, lengthSize*len(blocks))
+	for _, p := range blocks {
+		b = binary.LittleEndian.AppendUint64(b, uint64(len(p)))
+	}
+	return b
+}
+
+// finish takes a turn's receives and local steps.
+func (e *Executor) finish(ctx context.Context, l *lane, r *plan.Round) error {
+	// Nothing may be written while a port still reads it. A turn that writes
+	// nothing waits only for earlier turns, so as not to run far ahead.
+	due := len(l.lent)
+	if !e.task.Plan.Sliced || len(r.Recvs)+len(r.Locals) == 0 {
+		due = max(0, due-len(r.Sends))
+	}
+	if err := settle(ctx, &l.lent, due); err != nil {
+		return err
+	}
+	if err := e.receive(ctx, l, r.Recvs); err != nil {
+		return err
+	}
+	for i := range r.Locals {
+		if err := e.local(l, &r.Locals[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// settle waits for the first n sends of a list, and drops them from it.
+func settle(ctx context.Context, list *[]receipt, n int) error {
+	for _, r := range (*list)[:n] {
+		if err := r.port.AwaitSent(ctx, r.ticket); err != nil {
+			return err
+		}
+	}
+	*list = append((*list)[:0], (*list)[n:]...)
+	return nil
+}
+
+func (e *Executor) local(l *lane, step *plan.Local) error {
+	k, dst := &e.task.Kernels, e.bytes(l, step.Dst)
+	if step.Action == plan.Copy {
+		return e.copyBlock(l, step.Dst, e.bytes(l, step.Left))
+	}
+	if len(dst) == 0 {
+		return nil
+	}
+	switch step.Action {
+	case plan.Combine:
+		k.Combine(dst, e.bytes(l, step.Left), e.bytes(l, step.Right))
+	case plan.Widen:
+		k.Widen(dst, e.bytes(l, step.Left))
+	case plan.Narrow:
+		k.Narrow(dst, e.bytes(l, step.Left))
+	default:
+		k.Divide(dst, e.task.Divisor)
+	}
+	return nil
+}
+
+func (e *Executor) copyBlock(l *lane, to plan.Block, src []byte) error {
+	if err := e.fit(l, to, -1, uint64(len(src))); err != nil {
+		return err
+	}
+	if dst := e.bytes(l, to); len(dst) > 0 && &dst[0] != &src[0] {
+		copy(dst, src)
+	}
+	return nil
+}

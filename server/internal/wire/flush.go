@@ -1,0 +1,86 @@
+package wire
+
+import (
+	"errors"
+	"os"
+	"syscall"
+)
+
+// flush sends all that is held. It blocks, if at all, without holding mu.
+func (c *Conn) flush() error {
+	var err error
+	if c.writeHeld != nil {
+		err = c.socket.raw.Write(c.writeHeld)
+	} else {
+		err = c.socket.batch(c.writeThrough)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.err == nil {
+		c.err = err
+	}
+	return c.err
+}
+
+// writeSome writes what the socket has room for, and reports whether that was
+// all.
+func (c *Conn) writeSome(fd uintptr) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for c.first < len(c.held) {
+		n, err := c.socket.writev(fd, c.held[c.first:])
+		switch {
+		case errors.Is(err, syscall.EAGAIN):
+			return false
+		case errors.Is(err, syscall.EINTR):
+			continue
+		case err != nil:
+			c.err = os.NewSyscallError("writev", err)
+			return true
+		}
+		c.socket.sent.Add(uint64(n))
+		for c.first < len(c.held) && n >= len(c.held[c.first]) {
+			n -= len(c.held[c.first])
+			c.first++
+		}
+		if n > 0 {
+			c.held[c.first] = c.held[c.first][n:]
+		}
+	}
+	c.finish()
+	return true
+}
+
+// writeThrough passes what is held through TLS, or to a connection that offers
+// no vectored write, in full records.
+func (c *Conn) writeThrough() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	buffer := framePool{}.Get(frameSize)
+	defer framePool{}.Put(buffer)
+	record, used := *buffer, 0
+	for i, p := range c.held {
+		for len(p) > 0 {
+			n := copy(record[used:], p)
+			p, used = p[n:], used+n
+			if used == len(record) || len(p) == 0 && i == len(c.held)-1 {
+				if _, err := c.Conn.Write(record[:used]); err != nil {
+					return err
+				}
+				used = 0
+			}
+		}
+	}
+	c.finish()
+	return nil
+}
+
+// finish returns the loans that have been read to their end.
+func (c *Conn) finish() {
+	for _, l := range c.usedUp {
+		l.receipts.add()
+	}
+	c.spent = append(c.spent, c.usedUp...)
+	c.usedUp, c.held = reset(c.usedUp), reset(c.held)
+	c.first, c.own, c.ownAt = 0, c.own[:0], -1
+}

@@ -1,0 +1,118 @@
+package wire
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/rankmesh/rankmesh/internal/view"
+)
+
+// A socket is the bottom of a link, below TLS if there is any.
+type socket struct {
+	net.Conn
+	raw syscall.RawConn // nil where the direct system calls are not to be had
+
+	sent, received atomic.Uint64
+
+	// The state of the Read in progress, kept here so that none allocates.
+	readInto []byte
+	readN    int
+	readErr  error
+	readOnce func(fd uintptr) bool
+
+	vector view.Vector
+
+	writeMu sync.Mutex
+	batched *[]byte // collects writes during batch
+}
+
+func newSocket(c net.Conn) *socket {
+	s := &socket{Conn: c}
+	if sc, ok := c.(syscall.Conn); ok && view.HaveSocketCalls {
+		if raw, err := sc.SyscallConn(); err == nil {
+			s.raw, s.readOnce = raw, s.tryRead
+		}
+	}
+	return s
+}
+
+func (s *socket) Read(p []byte) (n int, err error) {
+	if s.raw == nil || len(p) == 0 {
+		n, err = s.Conn.Read(p)
+	} else {
+		n, err = s.readRaw(p)
+	}
+	s.received.Add(uint64(n))
+	return n, err
+}
+
+func (s *socket) readRaw(p []byte) (int, error) {
+	s.readInto = p
+	err := s.raw.Read(s.readOnce)
+	s.readInto = nil
+	switch {
+	case err != nil:
+		return 0, err
+	case s.readErr != nil:
+		return 0, os.NewSyscallError("read", s.readErr)
+	case s.readN == 0:
+		return 0, io.EOF
+	}
+	return s.readN, nil
+}
+
+func (s *socket) tryRead(fd uintptr) bool {
+	for {
+		s.readN, s.readErr = view.Read(fd, s.readInto)
+		if s.readErr == nil || !errors.Is(s.readErr, syscall.EINTR) {
+			return s.readErr == nil || !errors.Is(s.readErr, syscall.EAGAIN)
+		}
+	}
+}
+
+func (s *socket) writev(fd uintptr, pieces [][]byte) (int, error) {
+	return s.vector.Write(fd, pieces)
+}
+
+func (s *socket) Write(p []byte) (int, error) {
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	if s.batched != nil {
+		*s.batched = append(*s.batched, p...)
+		return len(p), nil
+	}
+	return s.write(p)
+}
+
+func (s *socket) write(p []byte) (int, error) {
+	n, err := s.Conn.Write(p)
+	s.sent.Add(uint64(n))
+	return n, err
+}
+
+var batches = sync.Pool{New: func() any { return new([]byte) }}
+
+// batch sends all that fill writes in one go. Those writes never block.
+func (s *socket) batch(fill func() error) error {
+	b := batches.Get().(*[]byte)
+	defer batches.Put(b)
+	*b = (*b)[:0]
+	s.writeMu.Lock()
+	s.batched = b
+	s.writeMu.Unlock()
+
+	err := fill()
+
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	s.batched = nil
+	if err == nil {
+		_, err = s.write(*b)
+	}
+	return err
+}

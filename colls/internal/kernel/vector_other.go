@@ -1,0 +1,3 @@
+package kernel
+
+func accelerate(s *Set) *Set { return s }

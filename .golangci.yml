@@ -1,0 +1,81 @@
+version: "2"
+
+run:
+  build-tags: [system, long]
+  timeout: 8m
+
+linters:
+  default: standard # errcheck, govet, ineffassign, staticcheck, unused
+  enable:
+    - asciicheck
+    - bidichk
+    - bodyclose
+    - copyloopvar
+    - depguard
+    - durationcheck
+    - errname
+    - errorlint
+    - gocheckcompilerdirectives
+    - gocritic
+    - godox
+    - intrange
+    - misspell
+    - nolintlint
+    - nosprintfhostport
+    - reassign
+    - revive
+    - unconvert
+    - usestdlibvars
+    - wastedassign
+  settings:
+    depguard:
+      rules:
+        unsafe:
+          files: ["$all", "!**/internal/view/**"]
+          deny:
+            - pkg: unsafe
+              desc: internal/view is the one home of unsafe
+    errcheck:
+      exclude-functions:
+        - (io.Closer).Close
+    gocritic:
+      disabled-checks: [ifElseChain, exitAfterDefer]
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    revive:
+      rules:
+        - name: context-as-argument
+          arguments:
+            - allowTypesBefore: "*testing.T,*testing.B,testing.TB,*rapid.T"
+        - name: context-keys-type
+        - name: dot-imports
+        - name: error-naming
+        - name: error-return
+        - name: error-strings
+        - name: errorf
+        - name: exported
+          arguments: [disableStutteringCheck]
+        - name: increment-decrement
+        - name: indent-error-flow
+        - name: range
+        - name: receiver-naming
+        - name: superfluous-else
+        - name: time-naming
+        - name: unreachable-code
+        - name: var-declaration
+  exclusions:
+    generated: strict
+    presets: [std-error-handling] # errors of Close, Flush, os.Remove and printing
+    rules:
+      # Only the public packages owe every exported name a comment.
+      - path: (^|/)internal/
+        linters: [revive]
+        text: "^exported:"
+
+formatters:
+  enable: [gofmt, goimports]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

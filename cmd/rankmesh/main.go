@@ -24,6 +24,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
+	addBuiltins(root)
 	understood := false
 	root.PersistentPreRun = func(*cobra.Command, []string) { understood = true }
 

@@ -17,11 +17,11 @@ func newRootCommand() *cobra.Command {
 		newEtcdCommand(),
 		newVersionCommand(),
 	)
-	addBuiltins(root)
 	return root
 }
 
 // addBuiltins adds cobra's own commands early, to give them examples.
+// They keep the writer that root has at this time.
 func addBuiltins(root *cobra.Command) {
 	examples := map[string]string{
 		"help":       "  rankmesh help run",

@@ -15,7 +15,9 @@ func executeLine(t *testing.T, args ...string) (status int, stdout, stderr strin
 }
 
 func TestEveryCommandHasAnExample(t *testing.T) {
-	eachCommand(newRootCommand(), func(c *cobra.Command) {
+	root := newRootCommand()
+	addBuiltins(root)
+	eachCommand(root, func(c *cobra.Command) {
 		if !c.Hidden && (c.Short == "" || !strings.Contains(c.Example, c.CommandPath())) {
 			t.Errorf("%q needs a summary and an example that runs it; its example is %q", c.CommandPath(), c.Example)
 		}

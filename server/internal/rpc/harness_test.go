@@ -32,7 +32,7 @@ const (
 // echo stands in for a service. It panics when asked to.
 func echo(name string) *grpc.ServiceDesc {
 	return &grpc.ServiceDesc{ServiceName: name, Streams: []grpc.StreamDesc{{
-		StreamName: "Echo",
+		StreamName: "Echo", ServerStreams: true,
 		Handler: func(_ any, stream grpc.ServerStream) error {
 			m := new(wrapperspb.BytesValue)
 			if err := stream.RecvMsg(m); err != nil {

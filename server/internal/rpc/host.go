@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
@@ -130,8 +131,11 @@ func (h *Host) open() error {
 	if o.MetricsListen == "" {
 		return nil
 	}
+	// These stay out of the registry: the one that Registerer feeds has its own.
+	process := prometheus.NewRegistry()
+	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(h.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(prometheus.Gatherers{h.registry, process}, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	h.web = &http.Server{
 		Handler: mux, MaxHeaderBytes: maxHeaderBytes, ConnState: h.newGate(policy{}).trackHTTP,
 		ReadHeaderTimeout: o.Limits.Silence, WriteTimeout: time.Minute,

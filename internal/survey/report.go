@@ -1,0 +1,99 @@
+// Package survey asks every rank of a job what it is doing, and says why a job
+// that is stuck is stuck.
+package survey
+
+import (
+	"encoding/json"
+	"time"
+
+	"google.golang.org/protobuf/encoding/protojson"
+
+	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+)
+
+// A Report is the state of a job at one moment.
+type Report struct {
+	Job string
+	// Epoch is 0 until the first has begun.
+	Epoch int64
+	// Size is how many ranks the first epoch waits for, or 0 if unknown.
+	Size     int
+	Finished bool
+	// Ranks has the epoch's members in order, then the processes that wait to join.
+	Ranks []Rank
+	// Note says what limited the survey, if anything.
+	Note string
+
+	_ struct{}
+}
+
+// A Rank is one process and its answers.
+type Rank struct {
+	// Number is -1 for a process that waits to join.
+	Number              int
+	Name, Node, Address string
+	// Status and Topology are nil if it did not answer, and Error says why.
+	Status   *rankmeshv1.GetStatusResponse
+	Topology *rankmeshv1.GetTopologyResponse
+	Error    string
+	// Hidden means that the fault is likely on our side: it refused our
+	// credentials, or lies on a network that we cannot reach.
+	Hidden bool
+
+	_ struct{}
+}
+
+// State is the rank's own word for it, or the reason why there is none.
+func (r *Rank) State() string {
+	switch {
+	case r.Status != nil:
+		return r.Status.GetState()
+	case r.Hidden:
+		return "unknown"
+	}
+	return "no answer"
+}
+
+// oldest returns the rank's oldest call in progress, or nil.
+func (r *Rank) oldest() *rankmeshv1.CallView {
+	if calls := r.Status.GetCalls(); len(calls) > 0 {
+		return calls[0]
+	}
+	return nil
+}
+
+func age(call *rankmeshv1.CallView) time.Duration { return call.GetElapsed().AsDuration() }
+
+// MarshalJSON gives the form that docs/observability.md describes.
+func (r *Report) MarshalJSON() ([]byte, error) {
+	type rank struct {
+		Rank    int             `json:"rank"`
+		Name    string          `json:"name"`
+		Node    string          `json:"node"`
+		Address string          `json:"address"`
+		State   string          `json:"state"`
+		Error   string          `json:"error,omitempty"`
+		Status  json.RawMessage `json:"status,omitempty"`
+	}
+	ranks := make([]rank, len(r.Ranks))
+	for i, k := range r.Ranks {
+		ranks[i] = rank{Rank: k.Number, Name: k.Name, Node: k.Node, Address: k.Address, State: k.State(), Error: k.Error}
+		if k.Status != nil {
+			var err error
+			if ranks[i].Status, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(k.Status); err != nil {
+				return nil, err
+			}
+		}
+	}
+	diagnosis, stuck := r.Diagnose()
+	return json.Marshal(struct {
+		Version   int    `json:"version"`
+		Job       string `json:"job"`
+		Epoch     int64  `json:"epoch"`
+		Finished  bool   `json:"finished"`
+		Stuck     bool   `json:"stuck"`
+		Diagnosis string `json:"diagnosis"`
+		Note      string `json:"note,omitempty"`
+		Ranks     []rank `json:"ranks"`
+	}{1, r.Job, r.Epoch, r.Finished, stuck, diagnosis, r.Note, ranks})
+}

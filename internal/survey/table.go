@@ -1,0 +1,70 @@
+package survey
+
+import (
+	"cmp"
+	"fmt"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+)
+
+// Table shows the report to a person: a row per rank, and the diagnosis last.
+func (r *Report) Table() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "job %s, epoch %d\n", plain(r.Job), r.Epoch)
+	if len(r.Ranks) > 0 {
+		w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
+		fmt.Fprintln(w, "RANK\tNAME\tNODE\tADDRESS\tSTATE\tCALL\tAGE\tWAITS FOR\tSENT\tMAX RTT")
+		for i := range r.Ranks {
+			fmt.Fprintln(w, strings.Join(r.Ranks[i].row(), "\t"))
+		}
+		_ = w.Flush() // a Builder does not fail
+	}
+	b.WriteString("\n")
+	unanswered := r.where(func(k *Rank) bool { return k.Error != "" && !r.Finished })
+	for _, k := range unanswered[:min(len(unanswered), listed)] {
+		fmt.Fprintf(&b, "%s: %s\n", who(k), plain(k.Error))
+	}
+	if r.Note != "" {
+		fmt.Fprintln(&b, plain(r.Note))
+	}
+	diagnosis, _ := r.Diagnose()
+	return b.String() + diagnosis + "\n"
+}
+
+func (r *Rank) row() []string {
+	var number, call, elapsed, awaited, sent, roundTrip string
+	if r.Number >= 0 {
+		number = strconv.Itoa(r.Number)
+	}
+	if c := r.blocked(); c != nil {
+		call, elapsed = callName(c), span(age(c))
+		for i, k := range c.GetWaitingFor() {
+			if i == listed {
+				awaited += ",..."
+				break
+			}
+			awaited += fmt.Sprintf(",%d", k)
+		}
+	} else if recent := r.Status.GetRecent(); len(recent) > 0 {
+		call = "after " + callName(recent[len(recent)-1])
+	}
+	var bytes uint64
+	var slowest time.Duration
+	for _, l := range r.Status.GetLinks() {
+		bytes += l.GetSentBytes()
+		slowest = max(slowest, l.GetRoundTrip().AsDuration())
+	}
+	if r.Status != nil {
+		sent = volume(bytes)
+	}
+	if slowest > 0 {
+		roundTrip = span(slowest)
+	}
+	cells := []string{number, r.Name, r.Node, r.Address, r.State(), call, elapsed, strings.TrimPrefix(awaited, ","), sent, roundTrip}
+	for i, cell := range cells {
+		cells[i] = cmp.Or(plain(cell), "-")
+	}
+	return cells
+}

@@ -1,0 +1,99 @@
+package survey
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+)
+
+// listed is how many ranks a sentence or a cell names.
+const listed = 3
+
+// plain escapes whatever in outside text a terminal or a table would act on.
+func plain(s string) string {
+	var b strings.Builder
+	for _, r := range s {
+		if unicode.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return b.String()
+}
+
+func who(k *Rank) string {
+	if k.Number < 0 {
+		return plain(k.Name)
+	}
+	return fmt.Sprintf("rank %d (%s)", k.Number, plain(k.Name))
+}
+
+func list(ranks []*Rank) string {
+	var names []string
+	for _, k := range ranks[:min(len(ranks), listed)] {
+		names = append(names, who(k))
+	}
+	if len(ranks) > listed {
+		names = append(names, fmt.Sprintf("%d more", len(ranks)-listed))
+	}
+	last := len(names) - 1
+	if last < 1 {
+		return strings.Join(names, "")
+	}
+	return strings.Join(names[:last], ", ") + " and " + names[last]
+}
+
+// subject names ranks and adds the verb that agrees with them.
+func subject(ranks []*Rank, one, many string) string {
+	if len(ranks) == 1 {
+		many = one
+	}
+	return list(ranks) + " " + many
+}
+
+func count(n int, one, many string) string {
+	if n == 1 {
+		many = one
+	}
+	return strconv.Itoa(n) + " " + many
+}
+
+func callName(call *rankmeshv1.CallView) string {
+	name := call.GetCollective()
+	if call.GetSequence() > 0 {
+		name += fmt.Sprintf(" #%d", call.GetSequence())
+	}
+	if call.GetLabel() != "" {
+		name += " '" + call.GetLabel() + "'"
+	}
+	return plain(name)
+}
+
+// span keeps two or three digits of a duration.
+func span(d time.Duration) string {
+	switch {
+	case d < 10*time.Millisecond:
+		return fmt.Sprintf("%.2f ms", d.Seconds()*1e3)
+	case d < time.Second:
+		return fmt.Sprintf("%d ms", d.Milliseconds())
+	case d < 10*time.Minute:
+		return fmt.Sprintf("%d s", d/time.Second)
+	}
+	return fmt.Sprintf("%d min", d/time.Minute)
+}
+
+func volume(bytes uint64) string {
+	size, units := float64(bytes), []string{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"}
+	if size < 1024 {
+		return fmt.Sprintf("%d B", bytes)
+	}
+	for size /= 1024; size >= 1024; size /= 1024 {
+		units = units[1:]
+	}
+	return fmt.Sprintf("%.1f %s", size, units[0])
+}

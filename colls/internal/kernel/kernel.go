@@ -6,6 +6,8 @@
 // whatever the payloads and the order of its operands.
 package kernel
 
+//go:generate go run -C avo . -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg kernel
+
 // An Elem is a type that kernels compute in.
 type Elem uint8
 

@@ -1,0 +1,111 @@
+//go:build linux
+
+package testbed
+
+import (
+	"context"
+	"net"
+	"os"
+	"strconv"
+	"time"
+)
+
+// A Cluster is an etcd and the processes that were started against it. It is
+// for use by one goroutine.
+type Cluster struct {
+	Hosts    *Hosts // nil on loopback
+	Etcd     *Process
+	Endpoint string
+
+	programs  *Programs
+	dir       string
+	processes []*Process
+}
+
+// NewCluster starts `rankmesh etcd` on loopback if hosts is 0, and otherwise
+// beside that many new hosts that send at rate.
+func NewCluster(ctx context.Context, programs *Programs, hosts int, rate string) (_ *Cluster, err error) {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	c := &Cluster{programs: programs}
+	defer func() {
+		if err != nil {
+			c.Close()
+		}
+	}()
+	if hosts > 0 {
+		if c.Hosts, err = NewHosts(ctx, programs, hosts, rate); err != nil {
+			return nil, err
+		}
+	}
+	if c.dir, err = os.MkdirTemp("", "rankmesh-etcd-"); err != nil {
+		return nil, err
+	}
+	c.Endpoint = net.JoinHostPort(c.Hosts.Address(Bridge), "0")
+	return c, c.StartEtcd(ctx)
+}
+
+// StartEtcd starts etcd again after it was killed, with its address and data.
+func (c *Cluster) StartEtcd(ctx context.Context) (err error) {
+	url := "http://" + c.Endpoint
+	c.Etcd, err = c.Start("etcd", Bridge, nil, c.programs.Path(Rankmesh), "etcd", "--data-dir", c.dir,
+		"--listen-client-urls", url, "--advertise-client-urls", url,
+		"--listen-peer-urls", "http://127.0.0.1:0", "--enable-grpc-gateway=false")
+	if err != nil {
+		return err
+	}
+	serving, err := c.Etcd.Await(ctx, `"serving client traffic.*"address":"([^"]+)"`)
+	if err != nil {
+		return err
+	}
+	c.Endpoint = serving[1]
+	return nil
+}
+
+// Start runs a command on a host until it ends or the cluster closes.
+func (c *Cluster) Start(name string, host int, env []string, argv ...string) (*Process, error) {
+	p, err := Start(name, env, c.Hosts.On(host, argv...)...)
+	if err == nil {
+		c.processes = append(c.processes, p)
+	}
+	return p, err
+}
+
+// Processes returns all that were started, in order.
+func (c *Cluster) Processes() []*Process { return c.processes }
+
+// A Job is the configuration that its ranks share.
+type Job struct {
+	Name      string
+	Size, Min int
+	Env       []string // further variables, which prevail
+}
+
+// RankName is the name of a job's i-th process.
+func RankName(i int) string { return "rank-" + strconv.Itoa(i) }
+
+// StartRank runs a program as the job's i-th process, on host i.
+func (c *Cluster) StartRank(job Job, i int, argv ...string) (*Process, error) {
+	env := []string{
+		"RANKMESH_JOB=" + job.Name,
+		"RANKMESH_ETCD=" + c.Endpoint,
+		"RANKMESH_SIZE=" + strconv.Itoa(job.Size),
+		"RANKMESH_NAME=" + RankName(i),
+	}
+	if job.Min > 0 {
+		env = append(env, "RANKMESH_MIN_SIZE="+strconv.Itoa(job.Min))
+	}
+	if c.Hosts == nil {
+		env = append(env, "RANKMESH_LISTEN=127.0.0.1:0")
+	}
+	return c.Start(RankName(i), i, append(env, job.Env...), argv...)
+}
+
+// Close kills every process and removes the hosts.
+func (c *Cluster) Close() {
+	for _, p := range c.processes {
+		p.Kill()
+	}
+	c.Hosts.Close()
+	_ = os.RemoveAll(c.dir)
+}

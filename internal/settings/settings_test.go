@@ -89,7 +89,7 @@ func TestEndpoints(t *testing.T) {
 }
 
 func TestSecret(t *testing.T) {
-	for text, want := range map[string]string{"pw": "pw", "pw\n": "pw", "\ufeffpw\r\n\r\n": "pw", " p w \n": " p w ", `"pw"`: `"pw"`} {
+	for text, want := range map[string]string{"pw": "pw", "pw\n": "pw", "\ufeffpw\r\n\r\n": "pw", "\ufeff p w \r\n": " p w ", `"pw"`: `"pw"`} {
 		if got, err := settings.Secret(certtest.File(t, text)); got != want || err != nil {
 			t.Errorf("%q: got %q, %v", text, got, err)
 		}
@@ -97,7 +97,7 @@ func TestSecret(t *testing.T) {
 	if got, err := settings.Token(certtest.File(t, " abc \n")); got != "abc" || err != nil {
 		t.Errorf("got %q, %v", got, err)
 	}
-	for text, cause := range map[string]string{" \n": "empty", "hunter2\nb": "several lines", "hunter2é": "ASCII"} {
+	for text, cause := range map[string]string{"\ufeff \r\n": "empty", "hunter2\nb": "several lines", "hunter2é": "ASCII"} {
 		_, err := settings.Token(certtest.File(t, text))
 		if err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%q: got %v", text, err)

@@ -136,7 +136,7 @@ func (r *Report) blame(waiter *Rank, call *rankmeshv1.CallView) ([]*Rank, string
 	name, waited := callName(call), span(age(call))
 	awaited := r.numbered(call.GetWaitingFor()...)
 	if call.GetSequence() == 0 {
-		sentence := fmt.Sprintf("%s has waited %s in %s", who(waiter), waited, name)
+		sentence := fmt.Sprintf("%s has waited %s in a send or receive", who(waiter), waited)
 		if len(awaited) > 0 {
 			sentence += " for " + list(awaited)
 		}

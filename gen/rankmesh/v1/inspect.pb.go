@@ -214,7 +214,7 @@ func (x *MemberView) GetAddress() string {
 
 type CommunicatorView struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Alike on all its ranks.
+	// Alike on all its ranks; 0 for the world.
 	Id    uint64 `protobuf:"fixed64,1,opt,name=id,proto3" json:"id,omitempty"`
 	World bool   `protobuf:"varint,2,opt,name=world,proto3" json:"world,omitempty"`
 	// The answering rank's number on this communicator.
@@ -502,22 +502,23 @@ func (x *GetStatusResponse) GetFailures() uint64 {
 type CallView struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Communicator uint64                 `protobuf:"fixed64,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
-	// The call's number on its communicator, from 1; 0 for a send or a receive.
+	// The call's number on its communicator, from 1. A send or a receive has
+	// none, and appears only while it is stalled, as the collective "message".
 	Sequence   uint64 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Collective string `protobuf:"bytes,3,opt,name=collective,proto3" json:"collective,omitempty"`
 	Algorithm  string `protobuf:"bytes,4,opt,name=algorithm,proto3" json:"algorithm,omitempty"`
 	Label      string `protobuf:"bytes,5,opt,name=label,proto3" json:"label,omitempty"`
 	Type       string `protobuf:"bytes,6,opt,name=type,proto3" json:"type,omitempty"`
 	Op         string `protobuf:"bytes,7,opt,name=op,proto3" json:"op,omitempty"`
-	SendBytes  int64  `protobuf:"varint,8,opt,name=send_bytes,json=sendBytes,proto3" json:"send_bytes,omitempty"`
-	RecvBytes  int64  `protobuf:"varint,9,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
+	// The count of elements on which the ranks must agree, if there is one.
+	Count int64 `protobuf:"varint,8,opt,name=count,proto3" json:"count,omitempty"`
 	// How long it has run, or ran.
-	Elapsed *durationpb.Duration `protobuf:"bytes,10,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	Elapsed *durationpb.Duration `protobuf:"bytes,9,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
 	// The ranks that it waits for directly.
-	WaitingFor []int32 `protobuf:"varint,11,rep,packed,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
+	WaitingFor []int32 `protobuf:"varint,10,rep,packed,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
 	// The rank at the end of that chain of waiting, as far as is known.
-	HeldUpBy      *int32 `protobuf:"varint,12,opt,name=held_up_by,json=heldUpBy,proto3,oneof" json:"held_up_by,omitempty"`
-	Error         string `protobuf:"bytes,13,opt,name=error,proto3" json:"error,omitempty"`
+	HeldUpBy      *int32 `protobuf:"varint,11,opt,name=held_up_by,json=heldUpBy,proto3,oneof" json:"held_up_by,omitempty"`
+	Error         string `protobuf:"bytes,12,opt,name=error,proto3" json:"error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -601,16 +602,9 @@ func (x *CallView) GetOp() string {
 	return ""
 }
 
-func (x *CallView) GetSendBytes() int64 {
+func (x *CallView) GetCount() int64 {
 	if x != nil {
-		return x.SendBytes
-	}
-	return 0
-}
-
-func (x *CallView) GetRecvBytes() int64 {
-	if x != nil {
-		return x.RecvBytes
+		return x.Count
 	}
 	return 0
 }
@@ -644,13 +638,14 @@ func (x *CallView) GetError() string {
 }
 
 type LinkView struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Rank          *int32                 `protobuf:"varint,1,opt,name=rank,proto3,oneof" json:"rank,omitempty"`
-	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	State         string                 `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
-	RoundTrip     *durationpb.Duration   `protobuf:"bytes,4,opt,name=round_trip,json=roundTrip,proto3" json:"round_trip,omitempty"`
-	SentBytes     uint64                 `protobuf:"varint,5,opt,name=sent_bytes,json=sentBytes,proto3" json:"sent_bytes,omitempty"`
-	ReceivedBytes uint64                 `protobuf:"varint,6,opt,name=received_bytes,json=receivedBytes,proto3" json:"received_bytes,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Rank  *int32                 `protobuf:"varint,1,opt,name=rank,proto3,oneof" json:"rank,omitempty"`
+	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// "dialling", "up", "left" or "lost".
+	State         string               `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	RoundTrip     *durationpb.Duration `protobuf:"bytes,4,opt,name=round_trip,json=roundTrip,proto3" json:"round_trip,omitempty"`
+	SentBytes     uint64               `protobuf:"varint,5,opt,name=sent_bytes,json=sentBytes,proto3" json:"sent_bytes,omitempty"`
+	ReceivedBytes uint64               `protobuf:"varint,6,opt,name=received_bytes,json=receivedBytes,proto3" json:"received_bytes,omitempty"`
 	// How long calls have waited for that rank in this epoch.
 	Waited        *durationpb.Duration `protobuf:"bytes,7,opt,name=waited,proto3" json:"waited,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -931,7 +926,7 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	" \x03(\v2\x15.rankmesh.v1.LinkViewR\x05links\x12\x16\n" +
 	"\x06epochs\x18\v \x01(\x04R\x06epochs\x12\x1a\n" +
 	"\bfailures\x18\f \x01(\x04R\bfailuresB\a\n" +
-	"\x05_rank\"\x9e\x03\n" +
+	"\x05_rank\"\xf6\x02\n" +
 	"\bCallView\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x06R\fcommunicator\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x1e\n" +
@@ -941,18 +936,15 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\talgorithm\x18\x04 \x01(\tR\talgorithm\x12\x14\n" +
 	"\x05label\x18\x05 \x01(\tR\x05label\x12\x12\n" +
 	"\x04type\x18\x06 \x01(\tR\x04type\x12\x0e\n" +
-	"\x02op\x18\a \x01(\tR\x02op\x12\x1d\n" +
-	"\n" +
-	"send_bytes\x18\b \x01(\x03R\tsendBytes\x12\x1d\n" +
-	"\n" +
-	"recv_bytes\x18\t \x01(\x03R\trecvBytes\x123\n" +
-	"\aelapsed\x18\n" +
-	" \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x12\x1f\n" +
-	"\vwaiting_for\x18\v \x03(\x05R\n" +
+	"\x02op\x18\a \x01(\tR\x02op\x12\x14\n" +
+	"\x05count\x18\b \x01(\x03R\x05count\x123\n" +
+	"\aelapsed\x18\t \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x12\x1f\n" +
+	"\vwaiting_for\x18\n" +
+	" \x03(\x05R\n" +
 	"waitingFor\x12!\n" +
 	"\n" +
-	"held_up_by\x18\f \x01(\x05H\x00R\bheldUpBy\x88\x01\x01\x12\x14\n" +
-	"\x05error\x18\r \x01(\tR\x05errorB\r\n" +
+	"held_up_by\x18\v \x01(\x05H\x00R\bheldUpBy\x88\x01\x01\x12\x14\n" +
+	"\x05error\x18\f \x01(\tR\x05errorB\r\n" +
 	"\v_held_up_by\"\x89\x02\n" +
 	"\bLinkView\x12\x17\n" +
 	"\x04rank\x18\x01 \x01(\x05H\x00R\x04rank\x88\x01\x01\x12\x12\n" +

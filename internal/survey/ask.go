@@ -1,0 +1,131 @@
+package survey
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+)
+
+// parallel bounds the connections that are open at once.
+const parallel = 256
+
+// A Surveyor knows how to ask ranks.
+type Surveyor struct {
+	Credentials credentials.TransportCredentials
+	// Token is sent if it is not empty. Set it only with TLS.
+	Token string
+	// Timeout is how long one rank may take.
+	Timeout time.Duration
+
+	_ struct{}
+}
+
+// FromRank surveys the job of the rank at host:port or unix:path.
+func (s Surveyor) FromRank(ctx context.Context, address string) (*Report, error) {
+	seed := Rank{Number: -1, Address: address}
+	if s.ask(ctx, &seed); seed.Status == nil {
+		return nil, fmt.Errorf("the rank at %s: %s", address, plain(seed.Error))
+	}
+	t := seed.Topology
+	seed.Name = t.GetName()
+	r := &Report{Job: t.GetJob(), Epoch: t.GetEpoch()}
+	if len(t.GetMembers()) == 0 {
+		r.Ranks, r.Note = []Rank{seed}, "this rank has not joined yet, so it knows of no others; ask etcd to see them"
+		return r, nil
+	}
+	for i, m := range t.GetMembers() {
+		k := Rank{Number: i, Name: m.GetName(), Node: m.GetNode(), Address: m.GetAddress()}
+		if i == int(t.GetRank()) { // its own address may lie beyond a port-forward
+			k.Status, k.Topology = seed.Status, t
+		}
+		r.Ranks = append(r.Ranks, k)
+	}
+	s.askAll(ctx, r)
+
+	// If the seed is content and nobody else answers, the trouble is our route.
+	missing := r.where(func(k *Rank) bool { return k.Status == nil })
+	if len(missing) > 0 && len(missing) == len(r.Ranks)-1 && seed.State() == "running" {
+		r.Note = "only " + seed.Name + " can be reached from here, so this is its view alone"
+		for _, k := range missing {
+			k.Hidden = true
+		}
+	}
+	return r, nil
+}
+
+// askAll asks those of the report's ranks that have not answered.
+func (s Surveyor) askAll(ctx context.Context, r *Report) {
+	var g errgroup.Group
+	g.SetLimit(parallel)
+	for _, k := range r.where(func(k *Rank) bool { return k.Status == nil }) {
+		g.Go(func() error {
+			s.ask(ctx, k)
+			if got := k.Status; got != nil && (got.GetName() != k.Name || got.GetJob() != r.Job) {
+				k.Status, k.Topology = nil, nil
+				k.Error = fmt.Sprintf("its address now leads to %q of job %q", got.GetName(), got.GetJob())
+			}
+			return nil
+		})
+	}
+	_ = g.Wait() // failures are in the ranks
+}
+
+func (s Surveyor) ask(ctx context.Context, k *Rank) {
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	if s.Token != "" {
+		ctx = metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+s.Token)
+	}
+	target, creds := "passthrough:///"+k.Address, s.Credentials
+	if k.Name == "" && strings.HasPrefix(k.Address, "unix:") { // only the user may name a socket
+		target, creds = k.Address, insecure.NewCredentials()
+	}
+	conn, err := grpc.NewClient(target, grpc.WithTransportCredentials(creds), grpc.WithNoProxy())
+	if err != nil {
+		k.Error = err.Error()
+		return
+	}
+	defer conn.Close()
+	client := rankmeshv1.NewInspectServiceClient(conn)
+	// The status comes first: a call that it shows is then counted in the topology.
+	reply, err := client.GetStatus(ctx, new(rankmeshv1.GetStatusRequest))
+	if err == nil {
+		k.Topology, err = client.GetTopology(ctx, new(rankmeshv1.GetTopologyRequest))
+	}
+	if err != nil {
+		k.Error, k.Hidden = s.explain(err, creds)
+		return
+	}
+	k.Status = reply
+}
+
+// explain puts a failed call in words, and reports whether the rank is there
+// but will not talk to us.
+func (s Surveyor) explain(err error, creds credentials.TransportCredentials) (cause string, hidden bool) {
+	code, message := status.Code(err), status.Convert(err).Message()
+	has := func(part string) bool { return strings.Contains(message, part) }
+	switch {
+	case code == codes.DeadlineExceeded:
+		return fmt.Sprintf("no answer within %v", s.Timeout), false
+	case has("connection refused"):
+		return "connection refused", false
+	case code == codes.Unauthenticated, code == codes.PermissionDenied:
+		return message, true
+	case has("tls: "):
+		return message + "; check RANKMESH_TLS_CERT, _KEY and _CA", true
+	case creds.Info().SecurityProtocol != "tls" && (has("server preface") || has("broken pipe") || has("connection reset")):
+		return "it hung up; if it uses TLS, set RANKMESH_TLS_CERT, _KEY and _CA, or ask its health port", true
+	}
+	return message, false
+}

@@ -1,0 +1,82 @@
+# `make help` lists the targets. Those that need more than Go install their tools in $(TOOLS).
+
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rankmesh/tools
+VERSION ?= $(shell git describe --tags --always --dirty)
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/arm64
+# The library's module and those nested in it.
+MODULES = $(dir $(shell git ls-files '*go.mod'))
+SCRIPTS = $(shell git grep -lE '^\#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.go')
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+export PATH := $(TOOLS)/bin:$(PATH)
+
+.PHONY: $(shell sed -n 's/^\([a-z-]*\):.*/\1/p' Makefile)
+
+build: ## build the command and the training example into bin/
+	CGO_ENABLED=0 go build -o bin/ ./cmd/rankmesh ./examples/ml-allreduce
+
+help: ## list the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+test: ## run the tests that need only Go
+	go test ./...
+
+race: ## run them under the race detector
+	CGO_ENABLED=1 go test -race ./...
+
+test-system: tools ## run the tests that need root and other programs
+	tools/test-tagged system
+
+test-long: tools ## run the tests that take minutes
+	tools/test-tagged system,long -timeout 60m
+
+test-modules: ## test the nested modules
+	for module in $(filter-out ./,$(MODULES)); do go test -C $$module ./...; done
+
+test-neon: ## test the NEON kernels under qemu-user
+	GOARCH=arm64 go test -exec qemu-aarch64 ./colls/internal/kernel
+
+vet: ## run go vet on all code
+	go vet ./...
+	for module in $(MODULES); do go vet -C $$module -tags system,long ./...; done
+
+lint: tools ## lint the Go, protobuf, Python and shell code, and check the imports' direction
+	for module in $(MODULES); do (cd $$module && golangci-lint run --allow-parallel-runners); done
+	buf lint
+	ruff check .
+	ruff format --check .
+	shellcheck $(SCRIPTS)
+	tools/check-imports
+
+generate: tools ## write gen/ and the kernels' assembly
+	buf generate --clean
+	go generate ./...
+
+verify: tools ## check that generated code and the go.mod files are current
+	tools/check-generated
+	for module in $(MODULES); do go mod tidy -C $$module -diff; done
+
+compatible: tools ## check the Go API and the protocol against api/baseline
+	apicheck api/baseline
+	buf breaking --against api/baseline/proto.binpb
+
+baselines: tools ## make today's Go API and protocol the ones to stay compatible with
+	mkdir -p api/baseline
+	apicheck -w api/baseline
+	buf build --exclude-source-info -o api/baseline/proto.binpb
+
+cross: ## compile every package for every platform
+	for p in $(PLATFORMS); do CGO_ENABLED=0 GOOS=$${p%/*} GOARCH=$${p#*/} go build -trimpath ./...; done
+
+dist: ## write the release archives to dist/
+	tools/dist $(VERSION) $(PLATFORMS)
+
+check-release: dist tools ## run a job from an archive and from `go install`
+	tools/check-release
+
+tools: ## install the pinned tools
+	@tools/install $(TOOLS)
+
+clean: ## remove what was built
+	rm -rf bin dist bench/out

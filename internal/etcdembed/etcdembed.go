@@ -1,0 +1,90 @@
+// Package etcdembed runs a one-member etcd inside the process, for
+// `rankmesh run` and for tests. It does not sync to disk.
+package etcdembed
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/url"
+	"os"
+	"sync"
+
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap"
+)
+
+// Options says where a server lives.
+type Options struct {
+	// Dir holds the data. By default it is temporary and Close removes it.
+	Dir string
+	// Addr is the ip:port for clients; by default a free port on loopback.
+	Addr string
+
+	_ struct{}
+}
+
+// A Server is a running etcd.
+type Server struct {
+	etcd      *embed.Etcd
+	temporary string
+	closed    sync.Once
+}
+
+// Start returns once the server answers. The context bounds only that wait.
+func Start(ctx context.Context, o Options) (*Server, error) {
+	s := &Server{}
+	if o.Dir == "" {
+		dir, err := os.MkdirTemp("", "rankmesh-etcd-")
+		if err != nil {
+			return nil, fmt.Errorf("making a directory for etcd (set TMPDIR to a writable one): %w", err)
+		}
+		o.Dir, s.temporary = dir, dir
+	}
+	var err error
+	if s.etcd, err = embed.StartEtcd(configure(o)); err == nil {
+		select {
+		case <-s.etcd.Server.ReadyNotify():
+			return s, nil
+		case err = <-s.etcd.Err():
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	s.Close()
+	return nil, fmt.Errorf("starting etcd in %q: %w", o.Dir, err)
+}
+
+func configure(o Options) *embed.Config {
+	const anyPort = "127.0.0.1:0"
+	clients := []url.URL{{Scheme: "http", Host: cmp.Or(o.Addr, anyPort)}}
+	c := embed.NewConfig()
+	c.Dir = o.Dir
+	c.ListenClientUrls, c.AdvertiseClientUrls = clients, clients
+	// A lone member has no peers to listen for, but must advertise something.
+	c.ListenPeerUrls, c.AdvertisePeerUrls = nil, []url.URL{{Scheme: "http", Host: anyPort}}
+	c.InitialCluster = c.InitialClusterFromName(c.Name)
+	c.EnableGRPCGateway = false
+	c.UnsafeNoFsync = true
+	c.TickMs, c.ElectionMs = 10, 100 // it elects itself sooner
+	c.AutoCompactionMode, c.AutoCompactionRetention = embed.CompactorModeRevision, "10000"
+	c.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+	return c
+}
+
+// Endpoint returns the host:port at which clients reach the server.
+func (s *Server) Endpoint() string { return s.etcd.Clients[0].Addr().String() }
+
+// Close stops the server, without waiting for its clients. It is idempotent.
+func (s *Server) Close() {
+	s.closed.Do(func() {
+		if s.etcd != nil {
+			// Open watches would otherwise hold up the listeners for seconds.
+			s.etcd.Server.HardStop()
+			s.etcd.Close()
+		}
+		if s.temporary != "" {
+			_ = os.RemoveAll(s.temporary) // at worst it stays among the temporary files
+		}
+	})
+}

@@ -1,0 +1,234 @@
+package membership
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
+
+// An environment is an agent's only way to the clock, the store and the
+// network, so that a simulation can run the same agent.
+type environment interface {
+	now() time.Time
+	random(n int) []byte
+	// wait returns after d, or sooner if anything may have changed.
+	wait(ctx context.Context, d time.Duration)
+	// head returns the latest known head. Its errors are of type
+	// *fault.Error if they are final, as are those of register and swap.
+	head() (head, error)
+	// entries returns the latest known entries, or nil while there are none
+	// to be had. It follows them until ignoreEntries.
+	entries() map[string]entry
+	ignoreEntries()
+	// register stores this process's entry, and keeps it stored.
+	register(ctx context.Context, e entry) error
+	// swap replaces the chair's notice, and the record unless r is nil, if
+	// they are still as in h. Writing a record ignores who has the chair.
+	swap(ctx context.Context, h head, r *record, n *notice) (bool, error)
+	// vacate gives up the chair, if this process has it. It does not wait.
+	vacate()
+	// probe starts a probe, whose outcome answers returns later, once.
+	probe(m Member)
+	answers() []answer
+}
+
+// A head is the part of the store that every process watches.
+type head struct {
+	record *record
+	notice *notice
+	headVersion
+}
+
+type headVersion struct{ lease, recordRevision, noticeRevision int64 }
+
+// An agent takes one process from epoch to epoch. It starts no goroutines,
+// and only wanted may be called concurrently.
+type agent struct {
+	cfg *Config
+	env environment
+	// current is the epoch that the process is in; nil before it has joined
+	// and after an eviction.
+	current atomic.Pointer[record]
+	// witnessed is the last run that it saw unfinished.
+	witnessed string
+	returning bool
+	evictions int       // for broken links
+	notBefore time.Time // when it may return
+}
+
+// retryPause follows a failed write, or one whose effect has not yet shown.
+const retryPause = 250 * time.Millisecond
+
+// advance waits for the next epoch that has a seat for this process.
+func (a *agent) advance(ctx context.Context, r Report) (*Epoch, error) {
+	n := newNegotiation(a, r)
+	defer n.end()
+	var epoch *Epoch
+	err := a.persist(ctx, func(h head) (done bool, err error) {
+		if epoch, err = a.settle(h.record); epoch != nil || err != nil {
+			return true, err
+		}
+		return false, n.step(ctx, h)
+	}, &n.waiting)
+	return epoch, err
+}
+
+// waiting is why a call has not returned, and when it should look again.
+type waiting struct {
+	status string
+	until  time.Time
+}
+
+func (w *waiting) wakeBy(t time.Time) {
+	if t.Before(w.until) {
+		w.until = t
+	}
+}
+
+// persist calls try on each new head until it is done or fails for good,
+// saying meanwhile what it waits for.
+func (a *agent) persist(ctx context.Context, try func(head) (bool, error), w *waiting) error {
+	began := a.env.now()
+	nextLog := began.Add(time.Second)
+	for {
+		w.until = a.env.now().Add(time.Second)
+		h, err := a.env.head()
+		done := false
+		if err == nil {
+			done, err = try(h)
+		}
+		if done || isFinal(err) {
+			return err
+		}
+		status, now := w.status, a.env.now()
+		if err != nil {
+			status = "waiting for " + err.Error()
+			w.wakeBy(now.Add(retryPause))
+		}
+		if !now.Before(nextLog) {
+			a.cfg.Logger.Info(status, "job", a.cfg.Job, "waited", now.Sub(began).Round(time.Second))
+			nextLog = now.Add(10 * time.Second)
+		}
+		a.env.wait(ctx, w.until.Sub(now))
+		if ctx.Err() != nil {
+			return gaveUp(ctx, a.cfg.Job, status)
+		}
+	}
+}
+
+func gaveUp(ctx context.Context, job, status string) error {
+	return fault.New(ctx.Err(), "job %q was still %s", job, status)
+}
+
+// settle returns the epoch or the error that a record means for this
+// process, or neither if it must go on waiting.
+func (a *agent) settle(r *record) (*Epoch, error) {
+	current, rank := a.current.Load(), r.rank(a.cfg.Self)
+	if r != nil && !r.Finished {
+		a.witnessed = r.Run
+	}
+	switch {
+	case current != nil && wiped(current, r):
+		return nil, a.wipedError(current)
+	case a.finished(r):
+		return nil, a.finishedError(r)
+	case current != nil && r.epochID == current.epochID:
+		return nil, nil
+	case current != nil && !a.continues(current, r):
+		return nil, a.evicted(current, r)
+	case rank < 0:
+		return nil, nil
+	}
+	a.current.Store(r)
+	a.returning = false
+	return r.epoch(rank), nil
+}
+
+func wiped(current, r *record) bool {
+	return r == nil || r.Origin != current.Origin || r.Run == current.Run && r.Number < current.Number
+}
+
+// continues reports whether this process has kept its seat from current to r.
+func (a *agent) continues(current, r *record) bool {
+	rank := r.rank(a.cfg.Self)
+	return rank >= 0 && r.Run == current.Run && r.Members[rank].Since <= current.Number
+}
+
+// finished reports whether r is the end of the run that this process is for.
+func (a *agent) finished(r *record) bool {
+	if r == nil || !r.Finished {
+		return false
+	}
+	return r.rank(a.cfg.Self) >= 0 || r.Token == a.cfg.Token && (r.Token != "" || r.Run == a.witnessed)
+}
+
+func (a *agent) finishedError(r *record) error {
+	return fault.New(ErrFinished, "job %q ended after %d steps; to run it again, change RANKMESH_DEPLOYMENT or the job's name", a.cfg.Job, r.Applied)
+}
+
+func (a *agent) wipedError(current *record) error {
+	return fault.New(ErrWiped, "the record of job %q, last seen at epoch %d, was deleted or rolled back: restart the job's ranks", a.cfg.Job, current.Number)
+}
+
+// evicted gives up the current epoch, so that the next call asks for a new seat.
+func (a *agent) evicted(current, r *record) error {
+	why := "it was silent or out of reach for too long"
+	if slices.Contains(r.Evicted, a.cfg.Self.Name) {
+		why = "its links to other ranks kept failing"
+		// A fault that probes do not show must not stop the job again and again.
+		a.notBefore = a.env.now().Add(time.Duration(min(a.evictions, 12)) * a.cfg.FailureTimeout)
+		a.evictions++
+	}
+	a.current.Store(nil)
+	a.returning = true
+	return &fault.Error{
+		Class: fault.ErrEvicted, Epoch: current.Number, Rank: current.rank(a.cfg.Self), Name: a.cfg.Self.Name,
+		Detail: fmt.Sprintf("job %q went on without rank %q because %s: call Reform again to return as a newcomer", a.cfg.Job, a.cfg.Self.Name, why),
+	}
+}
+
+// wanted reports whether the current epoch should end.
+func (a *agent) wanted() bool {
+	current := a.current.Load()
+	h, err := a.env.head()
+	if current == nil || err != nil {
+		return isFinal(err)
+	}
+	if wiped(current, h.record) || h.record.Finished {
+		return false // no other epoch can follow
+	}
+	return h.record.epochID != current.epochID || h.notice != nil && h.notice.Ending == current.epochID
+}
+
+// finish records that the run is complete, or checks p against that record.
+func (a *agent) finish(ctx context.Context, p Progress) error {
+	w := &waiting{status: "recording that it has finished"}
+	return a.persist(ctx, func(h head) (bool, error) {
+		current, r := a.current.Load(), h.record
+		if r == nil {
+			r = current // the news matters more than the loss of the record
+		}
+		switch {
+		case current == nil && a.finished(r):
+			return true, a.finishedError(r)
+		case current == nil:
+			return true, fault.New(fault.ErrEvicted, "rank %q is no member of job %q, so it cannot finish it", a.cfg.Self.Name, a.cfg.Job)
+		case wiped(current, r):
+			return true, a.wipedError(current)
+		case r.Finished && r.Run == current.Run && (!a.continues(current, r) || p.HasState && p.Applied != r.Applied):
+			return true, a.finishedError(r)
+		case !a.continues(current, r):
+			return true, a.evicted(current, r)
+		case r.Finished:
+			return true, nil
+		}
+		last := *r
+		last.Finished, last.Token, last.Applied = true, a.cfg.Token, p.Applied
+		w.wakeBy(a.env.now().Add(retryPause))
+		return a.env.swap(ctx, h, &last, nil)
+	}, w)
+}

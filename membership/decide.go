@@ -1,0 +1,224 @@
+package membership
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+)
+
+// A view is all that the chair knows. Any of it may be out of date: that can
+// cost a member its seat, but never a committed step.
+type view struct {
+	self    Member
+	record  *record          // nil before a job's first run
+	entries map[string]entry // by name, the chair's own included
+	probes  map[uint64]probe // by incarnation
+	now     time.Time
+	since   time.Time // when the chair began to wait
+	timeout time.Duration
+}
+
+// A decision is the next record, or else the reason to wait.
+type decision struct {
+	next    *record // without its random fields, if it starts a run
+	status  string
+	ending  epochID // the epoch whose members should reform
+	refused []refusal
+	ask     []Member // those worth probing
+}
+
+// decide is the rule for the next epoch. It is a pure function.
+func decide(v view) decision {
+	var d decision
+	c := v.census(&d)
+	switch {
+	case len(c.reported)+len(c.awaited) == 0:
+		v.startRun(&d)
+	case v.record.Finished:
+		d.status = "waiting for the ranks of the finished run to exit: " + listNames(append(c.awaited, names(c.reported)...))
+	default:
+		v.continueRun(&d, c)
+	}
+	return d
+}
+
+// A census sorts the recorded members that are not gone.
+type census struct {
+	reported []entry
+	awaited  []string
+	alive    bool // one of them is known to be running
+}
+
+func (v view) census(d *decision) census {
+	if v.record == nil {
+		return census{}
+	}
+	inside := v.record.rank(v.self) >= 0
+	c := census{alive: inside}
+	for _, s := range v.record.Members {
+		e, registered := v.entries[s.Name]
+		if registered && e.Incarnation != s.Incarnation {
+			continue // a namesake has replaced it
+		}
+		reported := registered && e.Report != nil && e.Report.epochID == v.record.epochID
+		// A member believes its fellows' reports, so that a chair behind a
+		// firewall cannot drop them. An outsider may be looking at the
+		// remains of a crashed run, and checks.
+		if reported && inside {
+			c.reported = append(c.reported, e)
+			continue
+		}
+		d.ask = append(d.ask, s.Member)
+		p := v.probes[s.Incarnation]
+		c.alive = c.alive || p.presence == Present
+		switch {
+		case p.presence == Gone:
+		case reported && p.answered:
+			c.reported = append(c.reported, e)
+		case registered || !p.answered:
+			c.awaited = append(c.awaited, s.Name)
+		case p.presence == Present && (!inside || v.now.Sub(v.since) < 2*v.timeout):
+			// It has lost only its lease, and gets time to register again.
+			c.awaited = append(c.awaited, s.Name)
+		}
+	}
+	return c
+}
+
+// applicants returns those who may have a seat, in order, and whether that
+// list is final. It refuses the ones that can never have one.
+func (v view) applicants(d *decision, want terms, whose string, certain bool) (fit []entry, final bool) {
+	seated := map[uint64]bool{}
+	if v.record != nil {
+		for _, s := range v.record.Members {
+			seated[s.Incarnation] = true
+		}
+	}
+	var all []entry
+	for _, e := range v.entries {
+		if e.Joining && !seated[e.Incarnation] {
+			all = append(all, e)
+		}
+	}
+	slices.SortFunc(all, byName)
+	final = true
+	for _, e := range all {
+		if e.terms != want {
+			if certain {
+				d.refused = append(d.refused, mismatch(e, want, whose))
+			}
+			continue
+		}
+		if e.Incarnation == v.self.Incarnation {
+			fit = append(fit, e)
+			continue
+		}
+		// An entry outlives a crashed process by the length of its lease.
+		d.ask = append(d.ask, e.Member)
+		p := v.probes[e.Incarnation]
+		final = final && p.answered
+		if p.presence != Gone {
+			fit = append(fit, e)
+		} else if !e.Returning && v.now.Sub(p.since) > v.timeout {
+			d.refused = append(d.refused, refusal{Incarnation: e.Incarnation, Reason: fmt.Sprintf(
+				"rank %q cannot reach rank %q at %q, which refuses connections or leads to another process: set RANKMESH_ADVERTISE to an address that the other ranks can reach",
+				v.self.Name, e.Name, e.Addr)})
+		}
+	}
+	return fit, final
+}
+
+func mismatch(e entry, want terms, whose string) refusal {
+	reason := fmt.Sprintf("rank %q has the settings %q but %s has %q: give all ranks the same", e.Name, e.Agreement, whose, want.Agreement)
+	if e.Size != want.Size {
+		reason = fmt.Sprintf("rank %q has size %d but %s has size %d: give all ranks the same RANKMESH_SIZE", e.Name, e.Size, whose, want.Size)
+	}
+	return refusal{Incarnation: e.Incarnation, Mismatch: true, Reason: reason}
+}
+
+func (v view) startRun(d *decision) {
+	want := v.entries[v.self.Name].terms
+	fit, final := v.applicants(d, want, fmt.Sprintf("rank %q", v.self.Name), true)
+	if len(fit) < want.Size || !final {
+		d.status = fmt.Sprintf("waiting for ranks: %d of %d are present: %s", len(fit), want.Size, listNames(names(fit)))
+		return
+	}
+	d.next = &record{epochID: epochID{Number: 1}, terms: want}
+	if v.record != nil {
+		d.next.Origin = v.record.Origin
+	}
+	for _, e := range fit[:want.Size] {
+		d.next.Members = append(d.next.Members, seat{Member: e.Member, Since: 1})
+	}
+}
+
+func (v view) continueRun(d *decision, c census) {
+	old := v.record
+	fit, final := v.applicants(d, old.terms, "the running job", c.alive)
+	present := slices.Concat(c.reported, fit)
+	if len(present) > 0 {
+		d.ending = old.epochID
+	}
+	least := 1
+	for _, e := range present {
+		least = max(least, e.MinSize)
+	}
+	switch {
+	case len(c.awaited) > 0:
+		d.status = fmt.Sprintf("waiting for members of epoch %d to reform or go: %s; %d are present: %s",
+			old.Number, listNames(c.awaited), len(present), listNames(names(present)))
+		return
+	case len(present) < least || !final:
+		d.status = fmt.Sprintf("waiting for ranks: %d of at least %d are present: %s", len(present), least, listNames(names(present)))
+		return
+	}
+	next := &record{epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret}
+	var kept []entry
+	kept, next.Evicted, next.Strikes = evict(old, c.reported, len(present)-least)
+	next.Applied = committed(kept, old.Applied)
+	since := map[uint64]int64{}
+	for _, s := range old.Members {
+		since[s.Incarnation] = s.Since
+	}
+	for _, e := range kept {
+		next.Members = append(next.Members, seat{Member: e.Member, Since: since[e.Incarnation], HasState: e.Report.HasState})
+	}
+	// Whatever state a newcomer brings may be stale, so it counts for nothing.
+	for _, e := range fit {
+		next.Members = append(next.Members, seat{Member: e.Member, Since: next.Number})
+	}
+	slices.SortFunc(next.Members, func(a, b seat) int { return compareNames(a.Name, b.Name) })
+	d.next = next
+}
+
+// committed returns the last step that every holder of state holds or has
+// applied. A rank applies a step only when all hold it, so this includes any
+// step that a lost rank applied.
+func committed(members []entry, otherwise int64) int64 {
+	least := int64(math.MaxInt64)
+	for _, e := range members {
+		if p := e.Report.Progress; p.HasState && p.Held {
+			least = min(least, p.Applied+1)
+		} else if p.HasState {
+			least = min(least, p.Applied)
+		}
+	}
+	if least == math.MaxInt64 {
+		return otherwise
+	}
+	return least
+}
+
+func byName(a, b entry) int {
+	return cmp.Or(compareNames(a.Name, b.Name), cmp.Compare(a.Incarnation, b.Incarnation))
+}
+
+func names(entries []entry) []string {
+	list := make([]string, len(entries))
+	for i, e := range entries {
+		list[i] = e.Name
+	}
+	return list
+}

@@ -1,0 +1,247 @@
+package membership
+
+import (
+	"cmp"
+	"context"
+	"encoding/hex"
+	"fmt"
+	"reflect"
+	"slices"
+	"time"
+)
+
+// A negotiation is one wait for an epoch. The process first stores its entry.
+// Then it takes the chair if that is free, and otherwise minds its holder.
+type negotiation struct {
+	*agent
+	waiting
+	prober
+	report     Report
+	began      time.Time
+	entry      *entry // nil until it is known what to say
+	registered bool
+	chaired    bool // it has tried to take the chair
+	// After a write, it leaves the head alone until that changes or a pause is over.
+	wroteOn   headVersion
+	wroteAt   time.Time
+	minded    uint64    // the chair's incarnation
+	mindedAt  time.Time // since when
+	published time.Time
+}
+
+func newNegotiation(a *agent, r Report) *negotiation {
+	n := &negotiation{agent: a, report: r, began: a.env.now()}
+	n.status = "waiting for the other ranks"
+	n.prober = prober{via: a.env, probes: map[uint64]probe{}, sleep: &n.waiting}
+	return n
+}
+
+func (n *negotiation) end() {
+	n.env.ignoreEntries()
+	if n.chaired {
+		n.env.vacate()
+	}
+}
+
+func (n *negotiation) step(ctx context.Context, h head) error {
+	n.crowd = n.cfg.Size
+	if h.record != nil {
+		n.crowd = max(n.crowd, len(h.record.Members))
+	}
+	n.collect()
+	if n.entry == nil {
+		if n.entry = n.compose(h.record); n.entry == nil {
+			return nil
+		}
+	}
+	if !n.registered {
+		if err := n.env.register(ctx, *n.entry); err != nil {
+			return err
+		}
+		n.registered = true
+		n.wakeBy(n.env.now()) // the head has aged meanwhile
+		return nil
+	}
+	switch {
+	case h.notice == nil:
+		return n.takeChair(ctx, h)
+	case h.notice.Chair.Incarnation == n.cfg.Self.Incarnation:
+		return n.preside(ctx, h)
+	}
+	return n.follow(ctx, h)
+}
+
+// compose returns the entry to store, or nil while probes must settle it.
+func (n *negotiation) compose(r *record) *entry {
+	e := n.cfg.entry()
+	if current := n.current.Load(); current != nil {
+		if e.Report = n.confirm(current); e.Report == nil {
+			return nil
+		}
+	} else if e.Joining, e.Returning = true, n.returning; n.returning && !n.reachesAll(r) {
+		return nil
+	}
+	return &e
+}
+
+func (c *Config) entry() entry { return entry{Member: c.Self, terms: c.terms(), MinSize: c.MinSize} }
+
+// confirm probes the ranks that were out of reach, since a second failure
+// found now saves waiting out another timeout. It probes a few more, which
+// shows on whose side the fault lies.
+func (n *negotiation) confirm(current *record) *report {
+	const witnesses = 8
+	r := &report{epochID: current.epochID, Progress: n.report.Progress}
+	self, size := current.rank(n.cfg.Self), len(current.Members)
+	for _, rank := range n.report.Unreachable {
+		if rank >= 0 && rank < size && rank != self {
+			r.Unreachable = append(r.Unreachable, rank)
+		}
+	}
+	if len(r.Unreachable) == 0 {
+		return r
+	}
+	asked := slices.Clone(r.Unreachable)
+	for i := 1; i < min(size, witnesses+1); i++ {
+		asked = append(asked, (self+i)%size)
+	}
+	slices.Sort(asked)
+	var accusedPending, anyPending, timedOut bool
+	for _, rank := range slices.Compact(asked) {
+		m, accused := current.Members[rank].Member, slices.Contains(r.Unreachable, rank)
+		p := n.probes[m.Incarnation]
+		if !p.answered {
+			n.ask(m)
+			anyPending, accusedPending = true, accusedPending || accused
+		} else if p.presence != Present {
+			r.Silent = append(r.Silent, rank)
+			timedOut = timedOut || accused && p.presence == Unknown
+		}
+	}
+	if accusedPending || timedOut && anyPending {
+		n.status = "probing the ranks that it could not reach"
+		return nil
+	}
+	return r
+}
+
+// reachesAll reports whether an evicted process may ask for a seat again.
+func (n *negotiation) reachesAll(r *record) bool {
+	entries := n.env.entries()
+	if n.env.now().Before(n.notBefore) || entries == nil {
+		n.status = "waiting to return after an eviction"
+		n.wakeBy(later(n.notBefore, n.env.now().Add(retryPause)))
+		return false
+	}
+	var missing []string
+	if r != nil {
+		for _, s := range r.Members {
+			if entries[s.Name].Incarnation == s.Incarnation {
+				if n.ask(s.Member); n.probes[s.Incarnation].presence != Present {
+					missing = append(missing, s.Name)
+				}
+			}
+		}
+	}
+	if len(missing) > 0 {
+		n.status = fmt.Sprintf("waiting to return after an eviction, until it can reach %s", listNames(missing))
+	}
+	return len(missing) == 0
+}
+
+func (n *negotiation) write(ctx context.Context, h head, r *record, note *notice) error {
+	if again := n.wroteAt.Add(n.scaled(retryPause)); h.headVersion == n.wroteOn && n.env.now().Before(again) {
+		n.wakeBy(again)
+		return nil
+	}
+	_, err := n.env.swap(ctx, h, r, note)
+	n.wroteOn, n.wroteAt = h.headVersion, n.env.now()
+	n.published = n.wroteAt
+	n.wakeBy(n.wroteAt.Add(retryPause))
+	return err
+}
+
+func (n *negotiation) takeChair(ctx context.Context, h head) error {
+	note := &notice{Chair: n.cfg.Self}
+	if n.entry.Report != nil {
+		note.Ending = n.entry.Report.epochID
+	}
+	n.chaired = true
+	return n.write(ctx, h, nil, note)
+}
+
+// follow waits on another's chair, and takes it if its holder has crashed.
+func (n *negotiation) follow(ctx context.Context, h head) error {
+	n.env.ignoreEntries()
+	n.status = cmp.Or(h.notice.Status, n.status)
+	if err := n.refusal(h.notice.Refused); err != nil {
+		return err
+	}
+	chair, now := h.notice.Chair, n.env.now()
+	if n.minded != chair.Incarnation {
+		n.minded, n.mindedAt = chair.Incarnation, now
+	}
+	// The delay keeps a crowd from probing a chair that is merely busy, and
+	// two ranks that cannot reach each other from snatching it back and forth.
+	due := n.mindedAt.Add(n.scaled(200 * time.Millisecond))
+	if now.Before(due) {
+		n.wakeBy(due)
+		return nil
+	}
+	if n.ask(chair); n.probes[chair.Incarnation].presence == Gone {
+		return n.takeChair(ctx, h)
+	}
+	return nil
+}
+
+func (n *negotiation) refusal(refused []refusal) error {
+	for _, r := range refused {
+		if r.Incarnation == n.cfg.Self.Incarnation {
+			return r.err()
+		}
+	}
+	return nil
+}
+
+// preside writes the next record, or else tells the others why not.
+func (n *negotiation) preside(ctx context.Context, h head) error {
+	const maxRefusals = 16 // the rest follow when these have left
+	n.chaired, n.minded = true, 0
+	entries, now := n.env.entries(), n.env.now()
+	if entries == nil {
+		return nil
+	}
+	entries[n.cfg.Self.Name] = *n.entry
+	d := decide(view{self: n.cfg.Self, record: h.record, entries: entries, probes: n.probes, now: now, since: n.began, timeout: n.cfg.FailureTimeout})
+	if err := n.refusal(d.refused); err != nil {
+		return err
+	}
+	if r := d.next; r != nil {
+		if r.Run == "" {
+			r.Run, r.Secret = hex.EncodeToString(n.env.random(8)), n.env.random(32)
+			r.Origin = cmp.Or(r.Origin, r.Run)
+		}
+		return n.write(ctx, h, r, nil)
+	}
+	n.status = d.status
+	for _, m := range d.ask {
+		n.ask(m)
+	}
+	note := &notice{Chair: n.cfg.Self, Ending: d.ending, Status: d.status, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
+	if reflect.DeepEqual(note, h.notice) {
+		return nil
+	}
+	// Every process hears of each notice, so a mere change of words must wait.
+	if due := n.published.Add(n.scaled(100 * time.Millisecond)); note.Ending == h.notice.Ending && now.Before(due) {
+		n.wakeBy(due)
+		return nil
+	}
+	return n.write(ctx, h, nil, note)
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}

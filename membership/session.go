@@ -1,0 +1,149 @@
+package membership
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
+
+// A Session is one process's registration in a job. It is safe for concurrent
+// use; Join, Reform and Finish take turns.
+type Session struct {
+	agent  agent
+	conn   *connection
+	turn   chan struct{}
+	open   context.Context
+	shut   context.CancelFunc
+	closed sync.Once
+}
+
+// Open registers the process. It waits for etcd as long as the context
+// allows, and fails if a running process has the same name.
+func Open(ctx context.Context, cfg Config) (*Session, error) {
+	if err := cfg.resolve(); err != nil {
+		return nil, err
+	}
+	s := &Session{turn: make(chan struct{}, 1)}
+	if err := s.connect(ctx, &cfg); err != nil {
+		if s.conn != nil {
+			_ = s.conn.close(nil) // a lease that stays runs out by itself
+		}
+		return nil, err
+	}
+	s.agent.cfg, s.agent.env = &cfg, s.conn
+	s.open, s.shut = context.WithCancel(context.Background())
+	s.conn.spawn(func() { s.conn.keepAlive(func() bool { return s.agent.current.Load() != nil }) })
+	return s, nil
+}
+
+func (s *Session) connect(ctx context.Context, cfg *Config) error {
+	attempt := func() error {
+		if s.conn == nil {
+			call, cancel := context.WithTimeout(ctx, callTimeout)
+			defer cancel()
+			st, err := cfg.dial(call)
+			if err != nil {
+				return err
+			}
+			s.conn = newConnection(cfg, st)
+		}
+		return s.conn.claim(ctx)
+	}
+	var logged time.Time
+	for {
+		err := cfg.explain(attempt())
+		if err == nil || isFinal(err) {
+			return err
+		}
+		status := "waiting for " + err.Error()
+		if ctx.Err() == nil && time.Since(logged) > 10*time.Second {
+			cfg.Logger.Warn(status, "job", cfg.Job)
+			logged = time.Now()
+		}
+		if sleep(ctx, retryPause, nil); ctx.Err() != nil {
+			return gaveUp(ctx, cfg.Job, status)
+		}
+	}
+}
+
+// do runs f in its turn, under a context that Close ends too.
+func (s *Session) do(ctx context.Context, f func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.open, cancel)()
+	var err error
+	select {
+	case s.turn <- struct{}{}:
+		if err = s.open.Err(); err == nil {
+			err = f(ctx)
+		}
+		<-s.turn
+	case <-ctx.Done():
+		err = gaveUp(ctx, s.agent.cfg.Job, "waiting for its turn to change epoch")
+	}
+	if err != nil && s.open.Err() != nil {
+		return fault.New(fault.ErrClosed, "rank %q has left job %q", s.agent.cfg.Self.Name, s.agent.cfg.Job)
+	}
+	return err
+}
+
+// Join waits for the process's first epoch: the start of a run, or the next
+// epoch of one under way. If it has joined already, Join returns its epoch.
+// It fails with ErrFinished if the job has finished.
+func (s *Session) Join(ctx context.Context) (epoch *Epoch, err error) {
+	err = s.do(ctx, func(ctx context.Context) (err error) {
+		if r := s.agent.current.Load(); r != nil {
+			epoch = r.epoch(r.rank(s.agent.cfg.Self))
+		} else {
+			epoch, err = s.agent.advance(ctx, Report{})
+		}
+		return err
+	})
+	return epoch, err
+}
+
+// Reform gives up the current epoch and waits for the next: until every
+// member has reported or is gone, and MinSize processes are present. It
+// outlasts an outage of etcd.
+//
+// The report stands even if the context ends, so call Reform again with the
+// same Progress. If the job went on without this process, Reform fails once
+// with an error of class ErrEvicted, and the next call brings it back as a
+// newcomer. That error repeats only if a namesake has replaced the process.
+// ErrFinished and ErrWiped are final.
+func (s *Session) Reform(ctx context.Context, r Report) (epoch *Epoch, err error) {
+	err = s.do(ctx, func(ctx context.Context) (err error) {
+		epoch, err = s.agent.advance(ctx, r)
+		return err
+	})
+	return epoch, err
+}
+
+// Wanted reports whether a newcomer waits, another member has asked to
+// reform, or the job has moved on. It does no I/O.
+func (s *Session) Wanted() bool { return s.open.Err() == nil && s.agent.wanted() }
+
+// Finish records that the run is complete after p.Applied steps, without
+// waiting for other members. If that is recorded already, it returns nil if
+// this member's count agrees, and ErrFinished if not.
+func (s *Session) Finish(ctx context.Context, p Progress) error {
+	return s.do(ctx, func(ctx context.Context) error { return s.agent.finish(ctx, p) })
+}
+
+// Close ends calls under way and removes the process's keys; the last member
+// out also removes the record of a run that did not call Finish. If etcd is
+// out of reach, Close logs that and leaves the lease to run out. It is
+// idempotent.
+func (s *Session) Close() error {
+	s.closed.Do(func() {
+		s.shut()
+		s.turn <- struct{}{}
+		defer func() { <-s.turn }()
+		if err := s.conn.close(s.agent.current.Load()); err != nil {
+			s.agent.cfg.Logger.Warn("could not deregister", "job", s.agent.cfg.Job, "error", s.agent.cfg.storeError(err))
+		}
+	})
+	return nil
+}

@@ -15,6 +15,7 @@ func newRootCommand() *cobra.Command {
 	root.SetVersionTemplate("rankmesh {{.Version}}\n")
 	root.AddCommand(
 		newEtcdCommand(),
+		newStatusCommand(),
 		newVersionCommand(),
 	)
 	return root

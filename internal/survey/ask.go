@@ -64,11 +64,11 @@ func (s Surveyor) FromRank(ctx context.Context, address string) (*Report, error)
 	return r, nil
 }
 
-// askAll asks those of the report's ranks that have not answered.
+// askAll asks those of the report's ranks of which nothing is known yet.
 func (s Surveyor) askAll(ctx context.Context, r *Report) {
 	var g errgroup.Group
 	g.SetLimit(parallel)
-	for _, k := range r.where(func(k *Rank) bool { return k.Status == nil }) {
+	for _, k := range r.where(func(k *Rank) bool { return k.Status == nil && k.Error == "" }) {
 		g.Go(func() error {
 			s.ask(ctx, k)
 			if got := k.Status; got != nil && (got.GetName() != k.Name || got.GetJob() != r.Job) {

@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/internal/outage"
 	"github.com/rankmesh/rankmesh/membership/internal/store"
 )
 
@@ -89,7 +88,7 @@ func (c *Config) resolve() error {
 
 func (c *Config) dial(ctx context.Context) (store.Store, error) {
 	if c.Memory != nil {
-		return c.Memory.store.Client(outage.From(ctx)), nil
+		return c.Memory.store.Client(c.Self.Name), nil
 	}
 	return store.Dial(ctx, store.Access{Endpoints: c.Endpoints, Credentials: c.Credentials, User: c.User, Password: c.Password})
 }
@@ -127,3 +126,10 @@ type Memory struct{ store *store.Memory }
 
 // NewMemory returns an empty Memory.
 func NewMemory() *Memory { return &Memory{store.NewMemory()} }
+
+// Disconnect cuts off the latest session of a name, as if its process had
+// frozen or crashed. Its lease runs out after its failure timeout.
+func (m *Memory) Disconnect(name string) { m.store.SetConnected(name, false) }
+
+// Reconnect undoes Disconnect.
+func (m *Memory) Reconnect(name string) { m.store.SetConnected(name, true) }

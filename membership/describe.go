@@ -30,6 +30,7 @@ func Describe(ctx context.Context, cfg Config) (*Snapshot, error) {
 	if err := cfg.resolveJob(); err != nil {
 		return nil, err
 	}
+	cfg.Self = Member{}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	st, err := cfg.dial(ctx)

@@ -89,12 +89,6 @@ type Verdict struct {
 	_ struct{}
 }
 
-// Alone returns the verdict for a rank that is its job's only member.
-func Alone(p Progress) Verdict {
-	r := record{Members: []seat{{HasState: p.HasState}}, Applied: committed([]entry{{Report: &report{Progress: p}}}, 0)}
-	return r.epoch(0).Verdict
-}
-
 // A Report is what a member says about the epoch that it gives up.
 type Report struct {
 	// Unreachable lists the ranks that it could not reach.

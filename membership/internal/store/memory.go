@@ -6,16 +6,13 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
-
-	"github.com/rankmesh/rankmesh/internal/outage"
 )
 
-var errKilled = errors.New("the process was killed")
+var errDisconnected = errors.New("disconnected")
 
 // Memory is a store shared by clients in one process. Its leases run out only
-// while their owner is frozen or dead, so a busy machine cannot expire them.
+// while their owner is disconnected, so a busy machine cannot expire them.
 type Memory struct {
 	mu        sync.Mutex
 	keys      map[string]KV
@@ -24,6 +21,7 @@ type Memory struct {
 	compacted int64 // history is complete after this revision
 	leases    map[int64]lease
 	lastLease int64
+	clients   map[string]*memoryClient // the latest of each name
 	changed   chan struct{}
 }
 
@@ -33,19 +31,50 @@ type change struct {
 }
 
 type lease struct {
-	expiry *time.Timer
-	ttl    time.Duration
+	owner *memoryClient
+	ttl   time.Duration
 }
 
 const historyLimit = 1024
 
 // NewMemory returns an empty store.
 func NewMemory() *Memory {
-	return &Memory{keys: map[string]KV{}, leases: map[int64]lease{}, changed: make(chan struct{})}
+	return &Memory{keys: map[string]KV{}, leases: map[int64]lease{}, clients: map[string]*memoryClient{}, changed: make(chan struct{})}
 }
 
-// Client returns a connection that freezes and dies with a switch, which may be nil.
-func (m *Memory) Client(power *outage.Switch) Store { return &memoryClient{m: m, power: power} }
+// Client returns a new connection under a name.
+func (m *Memory) Client(name string) Store {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	c := &memoryClient{m: m}
+	m.clients[name] = c
+	return c
+}
+
+// SetConnected cuts off or restores the latest client of a name.
+func (m *Memory) SetConnected(name string, connected bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	c := m.clients[name]
+	if c == nil || c.cut != connected {
+		return
+	}
+	c.cut = !connected
+	for _, t := range c.expiries {
+		t.Stop()
+	}
+	c.expiries = nil
+	for id, l := range m.leases {
+		if c.cut && l.owner == c {
+			c.expiries = append(c.expiries, time.AfterFunc(l.ttl, func() {
+				m.mu.Lock()
+				defer m.mu.Unlock()
+				m.revoke(id)
+			}))
+		}
+	}
+	m.wake()
+}
 
 func (m *Memory) wake() {
 	close(m.changed)
@@ -72,9 +101,6 @@ func (m *Memory) apply(ops []Op) {
 }
 
 func (m *Memory) revoke(id int64) {
-	if l, live := m.leases[id]; live {
-		l.expiry.Stop()
-	}
 	delete(m.leases, id)
 	var ops []Op
 	for key, kv := range m.keys {
@@ -86,31 +112,19 @@ func (m *Memory) revoke(id int64) {
 }
 
 type memoryClient struct {
-	m       *Memory
-	power   *outage.Switch
-	stalled atomic.Int64 // calls that the switch has held up or failed
+	m        *Memory
+	cut      bool
+	expiries []*time.Timer
 }
 
-// do runs f under the store's lock, once the client is running.
+// do runs f under the store's lock, unless the client is cut off.
 func (c *memoryClient) do(f func(*Memory) error) error {
-	c.stalled.Add(1)
-	if !c.power.Wait() {
-		return errKilled
-	}
-	c.stalled.Add(-1)
 	c.m.mu.Lock()
 	defer c.m.mu.Unlock()
+	if c.cut {
+		return errDisconnected
+	}
 	return f(c.m)
-}
-
-func (c *memoryClient) expire(id int64) {
-	c.m.mu.Lock()
-	defer c.m.mu.Unlock()
-	if l, live := c.m.leases[id]; live && c.stalled.Load() == 0 {
-		l.expiry.Reset(l.ttl)
-	} else if live {
-		c.m.revoke(id)
-	}
 }
 
 func (c *memoryClient) List(_ context.Context, prefix string) (kvs []KV, revision int64, err error) {
@@ -182,7 +196,7 @@ func (c *memoryClient) Grant(_ context.Context, ttl time.Duration) (id int64, er
 	err = c.do(func(m *Memory) error {
 		m.lastLease++
 		id = m.lastLease
-		m.leases[id] = lease{time.AfterFunc(ttl, func() { c.expire(id) }), ttl}
+		m.leases[id] = lease{c, ttl}
 		return nil
 	})
 	return id, err
@@ -190,11 +204,9 @@ func (c *memoryClient) Grant(_ context.Context, ttl time.Duration) (id int64, er
 
 func (c *memoryClient) Renew(_ context.Context, id int64) error {
 	return c.do(func(m *Memory) error {
-		l, live := m.leases[id]
-		if !live {
+		if _, live := m.leases[id]; !live {
 			return ErrNoLease
 		}
-		l.expiry.Reset(l.ttl)
 		return nil
 	})
 }

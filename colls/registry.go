@@ -1,0 +1,48 @@
+package colls
+
+import (
+	"slices"
+
+	"github.com/rankmesh/rankmesh/internal/algo"
+)
+
+// An Algorithm describes one way to carry out a collective. Every one works for
+// any number of ranks.
+type Algorithm struct {
+	Kind        Kind
+	Name        string
+	Aliases     []string
+	Description string
+	// Cost gives the rounds and the most bytes that one rank sends, in the terms
+	// of docs/algorithms.md.
+	Cost string
+	// Ordered says that it serves operators that are not commutative. It is true
+	// of all algorithms that take no operator.
+	Ordered bool
+	// Selector says that it only chooses among the others.
+	Selector bool
+
+	_ struct{}
+}
+
+// Algorithms lists the algorithms of all collectives, in order of Kind.
+func Algorithms() []Algorithm {
+	var all []Algorithm
+	for k := Barrier; k.known(); k++ {
+		for _, a := range collectives[k].Algorithms {
+			all = append(all, Algorithm{
+				Kind: k, Name: a.Name, Aliases: slices.Clone(a.Aliases), Description: a.Description,
+				Cost: "rounds " + a.Rounds + "; sends " + a.Sent, Ordered: a.Ordered, Selector: a.Selector(),
+			})
+		}
+	}
+	return all
+}
+
+// collectives is indexed by Kind.
+var collectives = func() (all [len(kindNames)]*algo.Collective) {
+	for k, name := range kindNames {
+		all[k] = algo.Named(name)
+	}
+	return all
+}()

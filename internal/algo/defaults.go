@@ -1,0 +1,148 @@
+package algo
+
+import "strconv"
+
+// A Query holds what may decide a call's algorithm. It is the same on all ranks.
+type Query struct {
+	Ranks int
+	// Bytes is the length of the vector, or of all the blocks in the largest
+	// buffer. It is 0 unless the collective is Measured.
+	Bytes     int
+	Ordered   bool // the operator is not commutative
+	Half      bool // a reduction of half floats
+	Clustered bool // see Place.Clustered
+}
+
+// A Condition limits a default to some calls.
+type Condition string
+
+// The conditions, in the words of the manual.
+const (
+	always    Condition = ""
+	halves    Condition = "half floats"
+	clustered Condition = "shared nodes"
+)
+
+// A Threshold is one row of the defaults. A limit of zero is no limit.
+type Threshold struct {
+	When               Condition
+	MaxRanks, MaxBytes int
+	Algorithm          string
+}
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+)
+
+// defaults lists each collective's choices. The first row that fits the call is
+// taken, passing over algorithms that its operator rules out.
+var defaults = map[*Collective][]Threshold{
+	barrier: {{always, 0, 0, "dissemination"}},
+	bcast: {
+		{clustered, 0, 64 * kib, "node_tree"},
+		{clustered, 64, 0, "node_aware"},
+		{clustered, 0, 0, "node_scatter"},
+		{always, 0, 256 * kib, "binomial"},
+		{always, 8, 0, "chain"},
+		{always, 0, 0, "scatter_allgather"},
+	},
+	reduce: {
+		{halves, 3, 0, "flat"},
+		{halves, 8, 256 * kib, "flat"},
+		{always, 0, 256 * kib, "binomial"},
+		{always, 8, 0, "chain"},
+		{always, 0, 0, "scatter_gather"},
+		{always, 0, 0, "in_order"},
+	},
+	allreduce: {
+		{clustered, 0, 32 * kib, "node_rdb"},
+		{clustered, 0, 0, "node_aware"},
+		{halves, 2, 256 * kib, "allgather_reduce"},
+		{halves, 8, 8 * kib, "allgather_reduce"},
+		{halves, 8, 0, "rab2"},
+		{always, 2, 256 * kib, "rdb"},
+		{always, 0, 32 * kib, "rdb"},
+		{always, 0, 0, "circulant"},
+		{always, 0, 0, "rabenseifner"},
+	},
+	reduceScatter: {
+		{halves, 8, 0, "direct"},
+		{always, 4, 0, "direct"},
+		{always, 0, 0, "circulant"},
+		{always, 0, 0, "halving"},
+	},
+	scan:       scanDefaults,
+	exscan:     scanDefaults,
+	gather:     rootedDefaults,
+	scatter:    rootedDefaults,
+	gatherv:    linearOnly,
+	scatterv:   linearOnly,
+	allgather:  allgatherDefaults,
+	allgatherv: allgatherDefaults,
+	alltoall: {
+		{always, 12, 0, "linear"},
+		{always, 0, 32 * kib, "bruck"},
+		{always, 32, 0, "linear"},
+		{always, 0, 0, "windowed"},
+	},
+	alltoallv: {
+		{always, 32, 0, "linear"},
+		{always, 0, 0, "windowed"},
+	},
+	neighborAllgather: linearOnly,
+	neighborAlltoall:  linearOnly,
+	neighborAlltoallv: linearOnly,
+}
+
+var (
+	linearOnly   = []Threshold{{always, 0, 0, "linear"}}
+	scanDefaults = []Threshold{
+		{always, 0, 1 * mib, "doubling"},
+		{always, 16, 0, "chain"},
+		{always, 0, 0, "doubling"},
+	}
+	rootedDefaults = []Threshold{
+		{always, 8, 0, "linear"},
+		{always, 0, 256 * kib, "binomial"},
+		{always, 0, 0, "linear"},
+	}
+	allgatherDefaults = []Threshold{
+		{clustered, 0, 0, "node_aware"},
+		{always, 3, 0, "direct"},
+		{always, 0, 0, "circulant"},
+	}
+)
+
+// Defaults returns the collective's rows of the table.
+func (c *Collective) Defaults() []Threshold { return defaults[c] }
+
+// Choose returns the default algorithm for a call.
+func (c *Collective) Choose(q Query) *Algorithm {
+	for _, t := range defaults[c] {
+		switch {
+		case t.When == halves && !q.Half, t.When == clustered && !q.Clustered:
+		case t.MaxRanks != 0 && q.Ranks > t.MaxRanks, t.MaxBytes != 0 && q.Bytes > t.MaxBytes:
+		default:
+			if a := c.lookUp(t.Algorithm); a.Suits(q) {
+				return a
+			}
+		}
+	}
+	panic("algo: the defaults of " + c.Name + " do not end in an ordered algorithm without limits")
+}
+
+// Suits reports whether the algorithm gives the right result for the call.
+func (a *Algorithm) Suits(q Query) bool { return a.Ordered || !q.Ordered }
+
+// FormatBytes writes a size exactly, in the largest unit that divides it.
+func FormatBytes(n int) string {
+	unit := ""
+	for _, larger := range []string{"KiB", "MiB", "GiB"} {
+		if n == 0 || n%kib != 0 {
+			break
+		}
+		n, unit = n/kib, larger
+	}
+	return strconv.Itoa(n) + unit
+}

@@ -2,7 +2,11 @@ package server
 
 import (
 	"context"
+	"slices"
+	"sync"
 	"time"
+
+	"github.com/rankmesh/rankmesh/server/internal/ledger"
 )
 
 // CallInfo describes one call to a [Hook].
@@ -28,4 +32,57 @@ type Hook interface {
 	// Begin returns the context that End will get.
 	Begin(ctx context.Context, call CallInfo) context.Context
 	End(ctx context.Context, call CallInfo, elapsed time.Duration, err error)
+}
+
+// A watch is the hooks' view of one call. It is nil if there are none.
+type watch struct {
+	hooks    []Hook
+	info     CallInfo
+	contexts []context.Context
+}
+
+var watches = sync.Pool{New: func() any { return new(watch) }}
+
+func (c *Comm) watch(ctx context.Context, j *job, seq uint64) *watch {
+	hooks := c.epoch.rank.cfg.Hooks
+	if len(hooks) == 0 {
+		return nil
+	}
+	w := watches.Get().(*watch)
+	w.hooks, w.info = hooks, c.callInfo(&j.descriptor, seq)
+	w.info.SendBytes, w.info.RecvBytes = j.sendBytes, j.recvBytes
+	for _, h := range hooks {
+		w.contexts = append(w.contexts, ctx)
+		w.guard(c, func() { w.contexts[len(w.contexts)-1] = h.Begin(ctx, w.info) })
+	}
+	return w
+}
+
+func (w *watch) end(c *Comm, elapsed time.Duration, err error) {
+	if w == nil {
+		return
+	}
+	for i, h := range slices.Backward(w.hooks) {
+		w.guard(c, func() { h.End(w.contexts[i], w.info, elapsed, err) })
+	}
+	clear(w.contexts)
+	w.contexts = w.contexts[:0]
+	watches.Put(w)
+}
+
+// guard keeps a hook's panic from leaving the other ranks waiting.
+func (w *watch) guard(c *Comm, hook func()) {
+	defer func() {
+		if v := recover(); v != nil {
+			c.Logger().Error("a hook panicked", "collective", w.info.Collective, "panic", v)
+		}
+	}()
+	hook()
+}
+
+func (c *Comm) callInfo(d *ledger.Descriptor, seq uint64) CallInfo {
+	return CallInfo{
+		Collective: d.Collective, Algorithm: d.Algorithm, Label: d.Label, Type: d.Type, Op: d.Op,
+		Comm: c.id, Seq: seq, Epoch: c.Epoch(), Rank: c.rank, Size: c.Size(),
+	}
 }

@@ -226,7 +226,8 @@ func (x *IdentifyResponse) GetSame() bool {
 // Chunk is one piece of a message.
 type Chunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The call's number on its communicator, from 1. Between two ranks, a tag.
+	// The call's number on its communicator, from 1, or a message's tag. In a
+	// stream's first chunk, the channel.
 	Sequence uint64 `protobuf:"fixed64,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	// A running hash of the communicator's calls, this one included.
 	History uint64 `protobuf:"fixed64,2,opt,name=history,proto3" json:"history,omitempty"`
@@ -1167,9 +1168,7 @@ type ProbeReply struct {
 	// The ranks through which the wait leads to it.
 	Path []int32 `protobuf:"varint,4,rep,packed,name=path,proto3" json:"path,omitempty"`
 	// Whether the root has entered the call for which it is awaited.
-	RootEntered bool `protobuf:"varint,5,opt,name=root_entered,json=rootEntered,proto3" json:"root_entered,omitempty"`
-	// The communicator is closed there, so the call can never complete.
-	Closed        bool `protobuf:"varint,6,opt,name=closed,proto3" json:"closed,omitempty"`
+	RootEntered   bool `protobuf:"varint,5,opt,name=root_entered,json=rootEntered,proto3" json:"root_entered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1235,13 +1234,6 @@ func (x *ProbeReply) GetPath() []int32 {
 func (x *ProbeReply) GetRootEntered() bool {
 	if x != nil {
 		return x.RootEntered
-	}
-	return false
-}
-
-func (x *ProbeReply) GetClosed() bool {
-	if x != nil {
-		return x.Closed
 	}
 	return false
 }
@@ -1335,15 +1327,14 @@ const file_rankmesh_v1_peer_proto_rawDesc = "" +
 	"\n" +
 	"\bFarewell\"/\n" +
 	"\x05Probe\x12&\n" +
-	"\x03log\x18\x01 \x01(\v2\x14.rankmesh.v1.CallLogR\x03log\"\xb8\x01\n" +
+	"\x03log\x18\x01 \x01(\v2\x14.rankmesh.v1.CallLogR\x03log\"\xa0\x01\n" +
 	"\n" +
 	"ProbeReply\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x06R\fcommunicator\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x1b\n" +
 	"\troot_rank\x18\x03 \x01(\x05R\brootRank\x12\x12\n" +
 	"\x04path\x18\x04 \x03(\x05R\x04path\x12!\n" +
-	"\froot_entered\x18\x05 \x01(\bR\vrootEntered\x12\x16\n" +
-	"\x06closed\x18\x06 \x01(\bR\x06closed2\xc3\x01\n" +
+	"\froot_entered\x18\x05 \x01(\bR\vrootEntered2\xc3\x01\n" +
 	"\vPeerService\x127\n" +
 	"\aControl\x12\x13.rankmesh.v1.Signal\x1a\x13.rankmesh.v1.Signal(\x010\x01\x122\n" +
 	"\x04Data\x12\x12.rankmesh.v1.Chunk\x1a\x12.rankmesh.v1.Chunk(\x010\x01\x12G\n" +

@@ -204,3 +204,7 @@ func reset[T any](list []T) []T {
 	clear(list)
 	return list[:0]
 }
+
+// Abandon closes the socket at once, without TLS's parting message, which could
+// block on a frozen peer.
+func (c *Conn) Abandon() { _ = c.socket.Close() }

@@ -6,19 +6,22 @@ import (
 
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/peer"
+
+	"github.com/rankmesh/rankmesh/internal/outage"
 )
 
 // Credentials makes every connection that inner secures a [Conn].
-func Credentials(inner credentials.TransportCredentials) credentials.TransportCredentials {
-	return wrapped{inner}
+func Credentials(inner credentials.TransportCredentials, power *outage.Switch) credentials.TransportCredentials {
+	return wrapped{inner, power}
 }
 
 type wrapped struct {
 	credentials.TransportCredentials
+	power *outage.Switch
 }
 
 func (w wrapped) ClientHandshake(ctx context.Context, authority string, raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	s := newSocket(raw)
+	s := newSocket(raw, w.power)
 	secured, info, err := w.TransportCredentials.ClientHandshake(ctx, authority, s)
 	if err != nil {
 		return nil, nil, err
@@ -29,7 +32,7 @@ func (w wrapped) ClientHandshake(ctx context.Context, authority string, raw net.
 }
 
 func (w wrapped) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	s := newSocket(raw)
+	s := newSocket(raw, w.power)
 	secured, info, err := w.TransportCredentials.ServerHandshake(s)
 	if err != nil {
 		return nil, nil, err
@@ -39,7 +42,7 @@ func (w wrapped) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, 
 }
 
 func (w wrapped) Clone() credentials.TransportCredentials {
-	return wrapped{w.TransportCredentials.Clone()}
+	return wrapped{w.TransportCredentials.Clone(), w.power}
 }
 
 // authInfo carries a Conn to the streams that run on it.

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"errors"
+	"net"
 	"os"
 	"syscall"
 )
@@ -9,9 +10,12 @@ import (
 // flush sends all that is held. It blocks, if at all, without holding mu.
 func (c *Conn) flush() error {
 	var err error
-	if c.writeHeld != nil {
+	switch {
+	case !c.socket.power.Wait():
+		err = net.ErrClosed
+	case c.writeHeld != nil:
 		err = c.socket.raw.Write(c.writeHeld)
-	} else {
+	default:
 		err = c.socket.batch(c.writeThrough)
 	}
 	c.mu.Lock()

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/rankmesh/rankmesh/internal/outage"
 	"github.com/rankmesh/rankmesh/internal/view"
 )
 
@@ -16,6 +17,8 @@ import (
 type socket struct {
 	net.Conn
 	raw syscall.RawConn // nil where the direct system calls are not to be had
+
+	power *outage.Switch
 
 	sent, received atomic.Uint64
 
@@ -31,8 +34,9 @@ type socket struct {
 	batched *[]byte // collects writes during batch
 }
 
-func newSocket(c net.Conn) *socket {
-	s := &socket{Conn: c}
+func newSocket(c net.Conn, power *outage.Switch) *socket {
+	s := &socket{Conn: c, power: power}
+	power.OnKill(func() { _ = c.Close() })
 	if sc, ok := c.(syscall.Conn); ok && view.HaveSocketCalls {
 		if raw, err := sc.SyscallConn(); err == nil {
 			s.raw, s.readOnce = raw, s.tryRead
@@ -46,6 +50,9 @@ func (s *socket) Read(p []byte) (n int, err error) {
 		n, err = s.Conn.Read(p)
 	} else {
 		n, err = s.readRaw(p)
+	}
+	if !s.power.Wait() {
+		return 0, net.ErrClosed
 	}
 	s.received.Add(uint64(n))
 	return n, err

@@ -1,0 +1,195 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/plan"
+	"github.com/rankmesh/rankmesh/server/internal/exec"
+	"github.com/rankmesh/rankmesh/server/internal/ledger"
+)
+
+// A job is a call whose arguments have been accepted.
+type job struct {
+	task                 plan.Task
+	descriptor           ledger.Descriptor
+	elementSize          int
+	sendBytes, recvBytes int
+}
+
+var jobs = sync.Pool{New: func() any { return new(job) }}
+
+func (c *Comm) prepare(call *colls.Call) (*job, error) {
+	j := jobs.Get().(*job)
+	if err := c.planner.Prepare(call, &j.task); err != nil {
+		j.free()
+		return nil, err
+	}
+	j.descriptor = ledger.Descriptor{
+		Collective: call.Kind.String(), Type: call.Type.String(), Op: call.Op.String(), Root: int64(call.Root),
+		Count: j.task.Count, CountsHash: j.task.CountsHash, Label: call.Label, Algorithm: j.task.Algorithm,
+	}
+	j.elementSize, j.sendBytes, j.recvBytes = call.Type.Size(), len(call.Send), len(call.Recv)
+	return j, nil
+}
+
+func (j *job) free() {
+	j.task.Release()
+	jobs.Put(j)
+}
+
+// A Request is a call that runs in the background.
+type Request struct {
+	done chan struct{}
+	seq  uint64
+	err  error
+}
+
+// Wait blocks until the call is over, and returns its error.
+func (r *Request) Wait() error {
+	<-r.done
+	return r.err
+}
+
+// Done is closed once the call is over.
+func (r *Request) Done() <-chan struct{} { return r.done }
+
+func (r *Request) finish(err error) *Request {
+	r.err = err
+	close(r.done)
+	return r
+}
+
+// Do runs a collective after those already started. It keeps nothing of call.
+func (c *Comm) Do(ctx context.Context, call *colls.Call) error {
+	_, err := c.do(ctx, call)
+	return err
+}
+
+// do also returns the call's number.
+func (c *Comm) do(ctx context.Context, call *colls.Call) (uint64, error) {
+	j, err := c.prepare(call)
+	if err != nil {
+		return 0, err
+	}
+	if !c.queue.acquire() {
+		r := c.enqueue(ctx, j)
+		err := r.Wait()
+		return r.seq, err
+	}
+	defer c.queue.release()
+	return c.run(ctx, j)
+}
+
+// Start gives a collective its place in the order and returns. ctx and the
+// buffers are in use until the request is done; the rest of call is not.
+func (c *Comm) Start(ctx context.Context, call *colls.Call) *Request {
+	j, err := c.prepare(call)
+	if err != nil {
+		return (&Request{done: make(chan struct{})}).finish(err)
+	}
+	return c.enqueue(ctx, j)
+}
+
+func (c *Comm) enqueue(ctx context.Context, j *job) *Request {
+	r := &Request{done: make(chan struct{})}
+	// The calls ahead may wait for ever, so a cancellation must not queue.
+	title := ledger.Descriptor{Collective: j.descriptor.Collective, Label: j.descriptor.Label}
+	stop := func() bool { return true }
+	if ctx.Err() == nil {
+		stop = context.AfterFunc(ctx, func() { c.cancelled(ctx, title.Title(0)) })
+	}
+	err := c.queue.add(func() {
+		stop()
+		var err error
+		r.seq, err = c.run(ctx, j)
+		r.finish(err)
+	})
+	if err != nil {
+		stop()
+		j.free()
+		return r.finish(err)
+	}
+	if ctx.Err() != nil {
+		c.cancelled(ctx, title.Title(0))
+	}
+	return r
+}
+
+func (c *Comm) cancelled(ctx context.Context, title string) {
+	e := c.epoch
+	_ = e.mesh.Fail(fault.ErrAborted, e.Rank, "%s gave up on %s: %v", e.mesh.Who(e.Rank), title, context.Cause(ctx))
+}
+
+// run makes the call. It has the queue to itself.
+func (c *Comm) run(ctx context.Context, j *job) (seq uint64, err error) {
+	start := time.Now()
+	header := c.channel.Begin(&j.descriptor, start)
+	watch := c.watch(ctx, j, header.Seq)
+
+	if err = c.channel.Err(ctx); err == nil {
+		err = c.executor.Run(ctx, &j.task, header)
+	}
+	if err != nil {
+		err = c.fail(ctx, j, header.Seq, err)
+	}
+
+	elapsed := time.Since(start)
+	c.channel.End(elapsed, err)
+	watch.end(c, elapsed, err)
+	j.free()
+	return header.Seq, err
+}
+
+// fail ends the epoch, takes the caller's buffers back, and words the error.
+func (c *Comm) fail(ctx context.Context, j *job, seq uint64, err error) error {
+	e, title := c.epoch, j.descriptor.Title(seq)
+	me := e.mesh.Who(e.Rank)
+	waiting := c.channel.Waiting()
+	var foreign *exec.ForeignChunkError
+	var length *exec.LengthError
+	switch {
+	case errors.As(err, &foreign):
+		_ = c.channel.Foreign(c.members[foreign.Peer], &foreign.Header)
+	case errors.As(err, &length):
+		sender, culprit := "the sender of a relayed block", -1
+		if length.Peer >= 0 {
+			culprit = c.members[length.Peer]
+			sender = e.mesh.Who(culprit)
+		}
+		size := uint64(max(j.elementSize, 1))
+		_ = e.mesh.Fail(fault.ErrMismatch, culprit, "in call #%d, %s has send count %d but %s has receive count %d for it",
+			seq, sender, length.Sent/size, me, length.Want/size)
+	case ctx.Err() != nil:
+		c.cancelled(ctx, title)
+	default:
+		_ = e.mesh.Fail(fault.ErrAborted, e.Rank, "%s failed in %s: %v", me, title, err)
+	}
+	c.channel.Recall()
+	return c.report(ctx, title, waiting)
+}
+
+// report returns the epoch's failure as one call's error. The rank that gave
+// up gets its context's error, and hears whom it was waiting for.
+func (c *Comm) report(ctx context.Context, title, waiting string) error {
+	e := c.epoch
+	e.reported.Store(true)
+	var first *fault.Error
+	if !errors.As(e.mesh.Err(), &first) {
+		return fmt.Errorf("rankmesh: %s failed", title)
+	}
+	err := *first
+	err.Call = title
+	if ctx.Err() != nil && errors.Is(first, fault.ErrAborted) {
+		err.Class = ctx.Err()
+		if first.Rank == e.Rank {
+			err.Detail = waiting
+		}
+	}
+	return &err
+}

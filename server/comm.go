@@ -1,0 +1,117 @@
+package server
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+
+	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/server/internal/chunk"
+	"github.com/rankmesh/rankmesh/server/internal/exec"
+	"github.com/rankmesh/rankmesh/server/internal/link"
+	"github.com/rankmesh/rankmesh/server/internal/post"
+)
+
+// A communicator's ID is even and names the channel of its collectives. The
+// next number is the channel of its messages.
+const worldID = 0
+
+// A Comm is an ordered group of the ranks of one epoch. It is safe for
+// concurrent use; its collectives run one after the other.
+type Comm struct {
+	epoch    *epoch
+	id       uint64
+	rank     int
+	members  []int // their ranks in the world
+	topology *colls.Topology
+
+	planner  *colls.Planner
+	channel  *link.Channel
+	executor *exec.Executor
+	queue    queue
+
+	mail   *link.Channel
+	office *post.Office
+
+	closeOnce sync.Once
+}
+
+func (e *epoch) newComm(id uint64, members []int, topology *colls.Topology) *Comm {
+	c := &Comm{epoch: e, id: id, rank: slices.Index(members, e.Rank), members: members, topology: topology}
+	chunkSize := e.rank.cfg.ChunkSize
+	c.planner = colls.NewPlanner(colls.Place{Rank: c.rank, Size: len(members), Nodes: c.nodes(), Topology: topology}, e.rank.rules, chunkSize)
+	c.channel, c.mail = e.mesh.Open(id), e.mesh.Open(id+1)
+	c.executor = exec.New(&ports{c.channel, members, make([]chunk.Port, len(members))}, len(members), chunkSize)
+	c.office = post.New(e.mesh, c.mail, e.Rank, members, chunkSize)
+	return c
+}
+
+// nodes numbers the members' nodes in order of appearance.
+func (c *Comm) nodes() []int {
+	numbers := map[string]int{}
+	nodes := make([]int, len(c.members))
+	for i, m := range c.Members() {
+		if _, ok := numbers[m.Node]; !ok {
+			numbers[m.Node] = len(numbers)
+		}
+		nodes[i] = numbers[m.Node]
+	}
+	return nodes
+}
+
+// ports shows the executor a channel by the communicator's ranks.
+type ports struct {
+	channel *link.Channel
+	members []int
+	known   []chunk.Port
+}
+
+func (p *ports) Port(peer int) chunk.Port {
+	if p.known[peer] == nil {
+		p.known[peer] = p.channel.Port(p.members[peer])
+	}
+	return p.known[peer]
+}
+
+func (p *ports) Err(ctx context.Context) error { return p.channel.Err(ctx) }
+
+// stop refuses new calls, and returns channels that close as those in progress
+// end.
+func (c *Comm) stop(reason error) []<-chan struct{} {
+	return []<-chan struct{}{c.queue.close(reason), c.office.Close(reason)}
+}
+
+// Rank returns this process's rank in the communicator.
+func (c *Comm) Rank() int { return c.rank }
+
+// Size returns the number of ranks.
+func (c *Comm) Size() int { return len(c.members) }
+
+// Epoch returns the number of the epoch that the communicator belongs to.
+func (c *Comm) Epoch() int64 { return c.epoch.Number }
+
+// ID identifies the communicator within its epoch, alike on all its ranks.
+func (c *Comm) ID() uint64 { return c.id }
+
+// IsWorld reports whether the communicator came from Join or Reform.
+func (c *Comm) IsWorld() bool { return c.id == worldID }
+
+// Members returns the members in rank order.
+func (c *Comm) Members() []membership.Member {
+	members := make([]membership.Member, len(c.members))
+	for i, rank := range c.members {
+		members[i] = c.epoch.Members[rank]
+	}
+	return members
+}
+
+// Topology returns the grid or graph, or nil.
+func (c *Comm) Topology() *colls.Topology { return c.topology }
+
+// Logger returns the rank's logger.
+func (c *Comm) Logger() *slog.Logger { return c.epoch.rank.cfg.Logger }
+
+// Debug reports whether the costly checks are on.
+func (c *Comm) Debug() bool { return c.epoch.rank.cfg.Debug }

@@ -1,0 +1,166 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"slices"
+
+	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/view"
+)
+
+// maxComms bounds the communicators that a rank has open in one epoch.
+const maxComms = 1024
+
+// A bid is what each rank brings to the making of communicators.
+type bid struct {
+	Color, Key int64
+	Open       int64  // communicators that it has open
+	Edges      uint64 // the hashes of its edges out, less those of its edges in
+}
+
+// Split groups the ranks by color, in the order of their keys and then their
+// ranks. A negative color joins no group and gets nil.
+func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
+	return c.derive(ctx, "split", bid{Color: int64(color), Key: int64(key)}, nil)
+}
+
+// Dup returns the same group and topology, with an order of calls of its own.
+func (c *Comm) Dup(ctx context.Context) (*Comm, error) {
+	return c.derive(ctx, "dup", bid{}, c.topology)
+}
+
+// Cart lays the ranks out on a grid.
+func (c *Comm) Cart(ctx context.Context, dims []int, periods []bool) (*Comm, error) {
+	grid, err := colls.NewCart(c.rank, c.Size(), dims, periods)
+	if err != nil {
+		return nil, err
+	}
+	return c.derive(ctx, fmt.Sprint("cart ", grid.Dims(), grid.Periods()), bid{}, grid)
+}
+
+// CartSub splits a grid into the slices that keep the dimensions in remain.
+func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
+	color, dims, periods, err := c.topology.Sub(remain)
+	if err != nil {
+		return nil, err
+	}
+	coords, err := c.topology.Coords(c.rank)
+	if err != nil {
+		return nil, err
+	}
+	rank, size := 0, 1
+	for d, length := range c.topology.Dims() {
+		if remain[d] {
+			rank, size = rank*length+coords[d], size*length
+		}
+	}
+	grid, err := colls.NewCart(rank, size, dims, periods)
+	if err != nil {
+		return nil, err
+	}
+	return c.derive(ctx, fmt.Sprint("cart_sub ", remain), bid{Color: int64(color)}, grid)
+}
+
+// Graph gives each rank the neighbours that it receives from and sends to.
+func (c *Comm) Graph(ctx context.Context, sources, destinations []int) (*Comm, error) {
+	graph, err := colls.NewGraph(c.rank, c.Size(), sources, destinations)
+	if err != nil {
+		return nil, err
+	}
+	var edges uint64
+	for _, to := range destinations {
+		edges += hashOf(uint64(c.rank), uint64(to))
+	}
+	for _, from := range sources {
+		edges -= hashOf(uint64(from), uint64(c.rank))
+	}
+	return c.derive(ctx, "graph", bid{Edges: edges}, graph)
+}
+
+func hashOf(values ...uint64) uint64 {
+	sum := sha256.Sum256(view.Bytes(values))
+	return binary.LittleEndian.Uint64(sum[:])
+}
+
+// derive makes a child. The label holds the arguments that all must agree on.
+func (c *Comm) derive(ctx context.Context, label string, mine bid, topology *colls.Topology) (*Comm, error) {
+	e := c.epoch
+	if len(label) > 200 {
+		label = fmt.Sprintf("%.100s… %x", label, sha256.Sum256([]byte(label)))
+	}
+	e.mu.Lock()
+	mine.Open = int64(len(e.comms))
+	e.mu.Unlock()
+	bids := make([]bid, c.Size())
+	seq, err := exchangeAll(ctx, c, colls.Allgather, label, []bid{mine}, bids)
+	if err != nil {
+		return nil, err
+	}
+
+	var edges uint64
+	var group []int
+	for rank, b := range bids {
+		if b.Color >= 0 && b.Open >= maxComms { // all ranks see this, so nothing breaks
+			return nil, fault.Invalid("%s has %d communicators open, which is the limit: close some", e.mesh.Who(c.members[rank]), maxComms)
+		}
+		if edges += b.Edges; b.Color == mine.Color {
+			group = append(group, rank)
+		}
+	}
+	if edges != 0 {
+		return nil, c.findStrayEdge(ctx, topology)
+	}
+	if mine.Color < 0 {
+		return nil, nil //nolint:nilnil // MPI_COMM_NULL
+	}
+	slices.SortStableFunc(group, func(a, b int) int { return cmp.Compare(bids[a].Key, bids[b].Key) })
+	for i, rank := range group {
+		group[i] = c.members[rank]
+	}
+
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.ending != nil {
+		return nil, e.ending
+	}
+	child := e.newComm(hashOf(c.id, seq, uint64(mine.Color))&^1|2, group, topology)
+	e.comms[child.id] = child
+	return child, nil
+}
+
+// findStrayEdge fails the epoch, naming an edge that only one of its ends lists.
+func (c *Comm) findStrayEdge(ctx context.Context, graph *colls.Topology) error {
+	out, in, listed := make([]int64, c.Size()), make([]int64, c.Size()), make([]int64, c.Size())
+	for _, to := range graph.Destinations() {
+		out[to]++
+	}
+	for _, from := range graph.Sources() {
+		listed[from]++
+	}
+	if _, err := exchangeAll(ctx, c, colls.Alltoall, "graph", out, in); err != nil {
+		return err
+	}
+	mesh := c.epoch.mesh
+	for from := range in {
+		if in[from] != listed[from] {
+			sender, me := mesh.Who(c.members[from]), mesh.Who(c.epoch.Rank)
+			_ = mesh.Fail(fault.ErrMismatch, c.members[from], "in Graph, %s lists %s as a destination %d times, but is its source %d times",
+				sender, me, in[from], listed[from])
+		}
+	}
+	// The rank that found the edge never enters this, so it fails everywhere.
+	return cmp.Or(c.Do(ctx, &colls.Call{Kind: colls.Barrier, Label: "graph"}), error(fault.New(fault.ErrMismatch, "the graph's edges do not pair up")))
+}
+
+func exchangeAll[T any](ctx context.Context, c *Comm, kind colls.Kind, label string, send, recv []T) (seq uint64, err error) {
+	t, err := colls.TypeOf[T]()
+	if err != nil {
+		return 0, err
+	}
+	return c.do(ctx, &colls.Call{Kind: kind, Type: t, Send: view.Bytes(send), Recv: view.Bytes(recv), Label: label})
+}

@@ -1,0 +1,190 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/server/internal/link"
+)
+
+// An epoch is one fixed set of members, with their links and communicators.
+type epoch struct {
+	*membership.Epoch
+	rank  *Rank
+	mesh  *link.Mesh
+	world *Comm
+
+	// reported is set once a call has returned the epoch's failure.
+	reported atomic.Bool
+
+	mu     sync.Mutex
+	comms  map[uint64]*Comm
+	ending error // what new calls get once Reform or Close has begun
+}
+
+func newEpoch(r *Rank, record *membership.Epoch) *epoch {
+	e := &epoch{Epoch: record, rank: r, comms: map[uint64]*Comm{}}
+	e.mesh = link.New(link.Config{
+		Run: record.Run, Epoch: record.Number, Secret: record.Secret, Members: record.Members, Rank: record.Rank,
+		Timeout: r.cfg.FailureTimeout, Credentials: r.dialling, Power: r.power, Logger: r.cfg.Logger,
+		OnFailure: func(err *fault.Error) {
+			r.failures.Add(1)
+			r.cfg.Logger.Warn("the epoch has failed", "epoch", record.Number, "cause", err.Class, "detail", err.Detail)
+		},
+	})
+
+	everyone := make([]int, len(record.Members))
+	for i := range everyone {
+		everyone[i] = i
+	}
+	e.world = e.newComm(worldID, everyone, nil)
+	e.comms[worldID] = e.world
+	return e
+}
+
+// solitary returns an epoch of a world of one, which needs nobody's consent.
+func (r *Rank) solitary(number int64, progress membership.Progress) *membership.Epoch {
+	e := &membership.Epoch{Number: number, Members: []membership.Member{r.self}}
+	if progress.HasState {
+		e.Verdict = membership.Verdict{Applied: progress.Applied, Holders: 1, HasState: true}
+		if progress.Held { // by all holders, so it commits
+			e.Verdict.Applied++
+		}
+	}
+	return e
+}
+
+// open returns the communicators that are not closed, the world first.
+func (e *epoch) open() []*Comm {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return slices.SortedFunc(maps.Values(e.comms), func(a, b *Comm) int { return cmp.Compare(a.id, b.id) })
+}
+
+// stop refuses new calls on all communicators, and returns channels that close
+// as those in progress end.
+func (e *epoch) stop(reason error) []<-chan struct{} {
+	e.mu.Lock()
+	e.ending = reason
+	e.mu.Unlock()
+	var busy []<-chan struct{}
+	for _, c := range e.open() {
+		busy = append(busy, c.stop(reason)...)
+	}
+	return busy
+}
+
+// drain waits for calls for as long as they get somewhere. After a failure
+// timeout without progress it ends the epoch, and says so.
+func (e *epoch) drain(busy []<-chan struct{}) (err error) {
+	ticker := time.NewTicker(e.rank.cfg.FailureTimeout)
+	defer ticker.Stop()
+	for progress := e.mesh.Progress(); len(busy) > 0; {
+		select {
+		case <-busy[0]:
+			busy = busy[1:]
+		case <-ticker.C:
+			before := progress
+			if progress = e.mesh.Progress(); progress == before {
+				err = e.mesh.Fail(fault.ErrAborted, e.Rank, "%s called Close while a call was stuck", e.mesh.Who(e.Rank))
+			}
+		}
+	}
+	return err
+}
+
+// leave ends this rank's part in the epoch for good.
+func (e *epoch) leave() error {
+	err := e.drain(e.stop(errRankClosed))
+	e.mesh.Leave()
+	e.mesh.Close()
+	if failure := e.mesh.Err(); errors.Is(failure, fault.ErrMismatch) && !e.reported.Load() {
+		return failure
+	}
+	return err
+}
+
+// Reform returns the world of the next epoch, with the survivors and any
+// newcomers. It first waits for the calls in progress. If it fails, c stays the
+// current world: Reform may be called on it again, and Close must be.
+func (c *Comm) Reform(ctx context.Context, progress membership.Progress) (*Comm, error) {
+	if !c.IsWorld() {
+		return nil, fault.Invalid("Reform needs the world, from Join or Reform, and this communicator was derived from one")
+	}
+	e, r := c.epoch, c.epoch.rank
+	return r.form(ctx, e, func(ctx context.Context) (*membership.Epoch, error) {
+		for _, busy := range e.stop(fault.New(fault.ErrClosed, "Reform has ended epoch %d: use the world that it returned", e.Number)) {
+			select {
+			case <-busy:
+			case <-ctx.Done():
+				return nil, fmt.Errorf("rankmesh: Reform was waiting for a call in progress: %w", ctx.Err())
+			}
+		}
+		e.mesh.Goodbye(true)
+		if r.session == nil {
+			return r.solitary(e.Number+1, progress), nil
+		}
+		return r.session.Reform(ctx, membership.Report{Unreachable: e.mesh.Unreachable(), Progress: progress})
+	})
+}
+
+// Verdict returns what was decided about the last step when the epoch opened.
+func (c *Comm) Verdict() membership.Verdict { return c.epoch.Verdict }
+
+// Wanted reports, without I/O, whether a newcomer waits or a member has asked
+// to reform.
+func (c *Comm) Wanted() bool {
+	s := c.epoch.rank.session
+	return s != nil && s.Wanted()
+}
+
+// Finish records that the run is complete.
+func (c *Comm) Finish(ctx context.Context, progress membership.Progress) error {
+	if s := c.epoch.rank.session; s != nil {
+		return s.Finish(ctx, progress)
+	}
+	return nil
+}
+
+// Abort ends the epoch for everyone and blames this rank. The class is
+// ErrPeerLost or ErrAborted.
+func (c *Comm) Abort(class error, reason string) {
+	e := c.epoch
+	_ = e.mesh.Fail(class, e.Rank, "%s: %s", e.mesh.Who(e.Rank), reason) // calls will return it
+}
+
+// Done is closed once the epoch has failed or this rank has left it.
+func (c *Comm) Done() <-chan struct{} { return c.epoch.mesh.Failed() }
+
+// Err returns why Done is closed, or nil.
+func (c *Comm) Err() error { return c.epoch.mesh.Err() }
+
+// Close closes the rank if c is its current world. On any other communicator
+// it is local, and waits for the calls in progress as [Rank.Close] does.
+func (c *Comm) Close() (err error) {
+	e := c.epoch
+	if c.IsWorld() {
+		if e.rank.current.Load() != e {
+			return nil
+		}
+		return e.rank.Close()
+	}
+	c.closeOnce.Do(func() {
+		err = e.drain(c.stop(fault.New(fault.ErrClosed, "the communicator is closed")))
+		c.channel.Close()
+		c.mail.Close()
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		delete(e.comms, c.id)
+	})
+	return err
+}

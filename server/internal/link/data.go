@@ -1,0 +1,111 @@
+package link
+
+import (
+	"errors"
+	"io"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
+
+// explainWithin is how long a broken data stream waits for the control stream
+// to give the real cause.
+const explainWithin = time.Second
+
+// connect sees to it that a stream gets opened. Only the side that dialled can
+// open one, so the other asks it to. mu is held.
+func (m *Mesh) connect(s *Stream) {
+	l := m.need(s.peer.rank).link
+	switch {
+	case l == nil || s.reading:
+	case l.down:
+		s.end()
+	case l.client == nil:
+		l.post(&pb.Signal{Kind: &pb.Signal_OpenChannel{OpenChannel: &pb.OpenChannel{Channel: s.channel.id}}})
+	default:
+		s.reading = true
+		s.peer.readers++
+		m.spawn(func() { m.streamEnded(s, l.openData(s)) })
+	}
+}
+
+// openData runs the dialler's end of a data stream.
+func (l *link) openData(s *Stream) error {
+	rpc, err := pb.NewPeerServiceClient(l.client).Data(l.ctx)
+	if err != nil {
+		return err
+	}
+	// Until a client stream has had an answer, gRPC keeps what it sent.
+	_ = rpc.Send(&pb.Chunk{Sequence: s.channel.id}) // Recv gives the reason for any failure
+	if _, err := rpc.Recv(); err != nil {
+		return err
+	}
+	s.attach(l.conn, rpc, func() { _ = rpc.CloseSend() })
+	return s.read(rpc)
+}
+
+// serveData runs the acceptor's end of a data stream.
+func (l *link) serveData(rpc pb.PeerService_DataServer, channel uint64) error {
+	m := l.mesh
+	s, err := m.claim(l, channel)
+	if err != nil {
+		return err
+	}
+	_ = rpc.Send(&pb.Chunk{Sequence: channel}) // the read gives the reason for any failure
+	finished, ended := make(chan struct{}), make(chan error, 1)
+	s.attach(l.conn, rpc, func() { close(finished) })
+	m.mu.Lock()
+	m.spawn(func() {
+		err := s.read(rpc)
+		ended <- err
+		m.streamEnded(s, err)
+	})
+	m.mu.Unlock()
+	select {
+	case <-finished:
+		return nil
+	case err := <-ended:
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+	case <-l.ctx.Done():
+	}
+	return status.Error(codes.Unavailable, "the link is closed")
+}
+
+func (m *Mesh) claim(l *link, channel uint64) (*Stream, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if l.peer == nil || l.peer.link != l {
+		return nil, status.Error(codes.PermissionDenied, "this connection carries no link")
+	}
+	s, err := m.streamFor(channel, l.peer)
+	if err != nil {
+		return nil, status.Error(codes.ResourceExhausted, err.Error())
+	}
+	if s.reading {
+		return nil, status.Error(codes.AlreadyExists, "that channel has a stream already")
+	}
+	s.reading = true
+	s.peer.readers++
+	return s, nil
+}
+
+// streamEnded notes that a stream will bring nothing more.
+func (m *Mesh) streamEnded(s *Stream, err error) {
+	p := s.peer
+	if !errors.Is(err, io.EOF) && !s.discarding() {
+		if !m.until(explainWithin, func() bool { return m.Err() != nil || p.link.down }) {
+			_ = m.Fail(fault.ErrPeerLost, p.rank, "a data stream from %s to %s broke: %v", m.Who(p.rank), m.Who(m.cfg.Rank), err)
+		}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	s.end()
+	p.readers--
+	m.payFarewells()
+}

@@ -1,0 +1,252 @@
+// Package server is one rank: its listener, its place in the job, and the
+// communicators on which it runs calls. Programs use it through package client.
+package server
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/grpc/credentials"
+
+	"github.com/rankmesh/rankmesh/colls"
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/outage"
+	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/server/internal/link"
+	"github.com/rankmesh/rankmesh/server/internal/rpc"
+	"github.com/rankmesh/rankmesh/server/internal/wire"
+)
+
+const defaultChunkSize = 512 << 10
+
+// A Rank is one process's membership of a job, through all its epochs.
+type Rank struct {
+	cfg   Config
+	rules *colls.Rules
+	self  membership.Member
+
+	power *outage.Switch
+
+	// These are nil in a world of one.
+	dialling credentials.TransportCredentials
+	host     *rpc.Host
+	gate     *link.Gate
+	session  *membership.Session
+
+	ctx    context.Context // ends when Close begins
+	cancel context.CancelFunc
+	// forming admits one Join or Reform at a time.
+	forming chan struct{}
+	current atomic.Pointer[epoch]
+
+	epochs, failures atomic.Uint64
+
+	closeOnce sync.Once
+}
+
+// Join starts a rank and returns its first world. Closing the current world
+// closes the rank. ctx bounds the joining only.
+func Join(ctx context.Context, cfg Config) (*Comm, error) {
+	r, err := Start(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	world, err := r.Join(ctx)
+	if err != nil {
+		_ = r.Close() // it could only repeat err
+		return nil, err
+	}
+	return world, nil
+}
+
+// Start makes a rank listen and registers it with its job. ctx bounds only that.
+func Start(ctx context.Context, cfg Config) (*Rank, error) {
+	cfg, err := cfg.resolve()
+	if err != nil {
+		return nil, err
+	}
+	cfg.ChunkSize = cmp.Or(cfg.ChunkSize, defaultChunkSize)
+	r := &Rank{cfg: cfg, power: outage.From(ctx), forming: make(chan struct{}, 1)}
+	r.self = membership.Member{Name: cfg.Name, Node: cfg.Node, Incarnation: newIncarnation()}
+	r.ctx, r.cancel = context.WithCancel(context.Background())
+	if err := r.start(ctx); err != nil {
+		_ = r.Close() // err is the cause
+		return nil, err
+	}
+	return r, nil
+}
+
+func newIncarnation() uint64 {
+	var b [8]byte
+	_, _ = rand.Read(b[:]) // it never fails
+	return binary.LittleEndian.Uint64(b[:]) | 1
+}
+
+func (r *Rank) start(ctx context.Context) error {
+	agreement, err := r.loadRules()
+	if err != nil {
+		return err
+	}
+	if r.cfg.alone() {
+		return r.observe()
+	}
+
+	wrap := func(inner credentials.TransportCredentials) credentials.TransportCredentials {
+		return wire.Credentials(inner, r.power)
+	}
+	if r.host, err = r.cfg.host(wrap, wire.ServerOptions()); err != nil {
+		return err
+	}
+	r.dialling = wrap(r.host.DialCredentials())
+	if r.self.Addr, err = r.cfg.advertised(ctx, r.host.Addr()); err != nil {
+		return err
+	}
+	r.self.Node = cmp.Or(r.self.Node, hostOf(r.self.Addr))
+	r.gate = link.NewGate(r.self.Name, r.self.Incarnation, r.cfg.FailureTimeout)
+	pb.RegisterPeerServiceServer(r.host.Registrar(), r.gate)
+	if err := r.observe(); err != nil {
+		return err
+	}
+	r.host.Serve()
+	r.power.OnKill(r.die)
+
+	job, err := r.cfg.membership()
+	if err != nil {
+		return err
+	}
+	job.Self, job.Agreement = r.self, agreement
+	job.Probe = func(ctx context.Context, m membership.Member) membership.Presence {
+		return link.Identify(ctx, m, r.dialling)
+	}
+	if r.session, err = membership.Open(ctx, job); err != nil {
+		return err
+	}
+	r.host.SetReady(true)
+	return nil
+}
+
+// die stands in for the end of the process, once the switch has cut its
+// connections.
+func (r *Rank) die() {
+	r.host.Close()
+	r.cancel()
+	if e := r.current.Load(); e != nil {
+		e.mesh.Drop()
+	}
+}
+
+// loadRules reads the choice of algorithms, and returns the settings that all
+// ranks of a job must share.
+func (r *Rank) loadRules() (agreement string, err error) {
+	digest := "default"
+	if path := r.cfg.RulesFile; path != "" {
+		text, err := os.ReadFile(path)
+		if err != nil {
+			return "", fault.Invalid("RANKMESH_RULES: %v", err)
+		}
+		if r.rules, err = colls.ParseRules(text); err != nil {
+			return "", fmt.Errorf("RANKMESH_RULES %q: %w", path, err)
+		}
+		digest = r.rules.Digest()
+	}
+	if r.cfg.Algorithms != "" {
+		if r.rules, err = r.rules.Force(r.cfg.Algorithms); err != nil {
+			return "", fmt.Errorf("RANKMESH_ALGORITHMS: %w", err)
+		}
+	}
+	return fmt.Sprintf("RANKMESH_RULES=%s RANKMESH_CHUNK_SIZE=%d", digest, r.cfg.ChunkSize), nil
+}
+
+// Addr returns the address that the rank listens on, or nil if there is none.
+func (r *Rank) Addr() net.Addr {
+	if r.host == nil {
+		return nil
+	}
+	return r.host.Addr()
+}
+
+// Join waits for an epoch that has this rank in it, and returns its world.
+func (r *Rank) Join(ctx context.Context) (*Comm, error) {
+	return r.form(ctx, nil, func(ctx context.Context) (*membership.Epoch, error) {
+		if r.session == nil {
+			return r.solitary(1, membership.Progress{}), nil
+		}
+		return r.session.Join(ctx)
+	})
+}
+
+// form replaces the epoch from, which must be the current one, with what next
+// returns.
+func (r *Rank) form(ctx context.Context, from *epoch, next func(context.Context) (*membership.Epoch, error)) (*Comm, error) {
+	select {
+	case r.forming <- struct{}{}:
+		defer func() { <-r.forming }()
+	case <-r.ctx.Done():
+		return nil, errRankClosed
+	case <-ctx.Done():
+		return nil, fmt.Errorf("rankmesh: waiting for the next epoch: %w", ctx.Err())
+	}
+	if r.ctx.Err() != nil {
+		return nil, errRankClosed
+	}
+	if now := r.current.Load(); now != from {
+		return nil, fault.New(fault.ErrClosed, "this rank is in epoch %d by now: use that world", now.Number)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(r.ctx, cancel)()
+
+	record, err := next(ctx)
+	if err != nil {
+		if r.ctx.Err() != nil {
+			return nil, errRankClosed
+		}
+		return nil, err
+	}
+	e := newEpoch(r, record)
+	r.current.Store(e)
+	r.epochs.Add(1)
+	if r.gate != nil {
+		r.gate.Enter(e.mesh)
+	}
+	if from != nil {
+		from.mesh.Drop()
+	}
+	r.cfg.Logger.Debug("entered an epoch", "epoch", e.Number, "rank", e.Rank, "size", len(e.Members))
+	return e.world, nil
+}
+
+var errRankClosed = fault.New(fault.ErrClosed, "the rank is closed")
+
+// Close drains the rank's calls, says goodbye and leaves the job. It returns a
+// disagreement that no call has reported, or says that calls were cut short.
+func (r *Rank) Close() (err error) {
+	r.closeOnce.Do(func() {
+		r.cancel()
+		r.forming <- struct{}{} // for good
+		if r.host != nil {
+			r.host.SetReady(false)
+		}
+		if e := r.current.Load(); e != nil {
+			err = e.leave()
+		}
+		if r.host != nil {
+			r.host.Close()
+		}
+		if r.session != nil {
+			if err := r.session.Close(); err != nil && !errors.Is(err, context.Canceled) {
+				r.cfg.Logger.Warn("could not tell etcd that this rank has left; its lease will", "error", err)
+			}
+		}
+	})
+	return err
+}

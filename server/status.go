@@ -1,0 +1,71 @@
+package server
+
+import (
+	"time"
+
+	"github.com/rankmesh/rankmesh/server/internal/ledger"
+	"github.com/rankmesh/rankmesh/server/internal/link"
+)
+
+// recentCalls is how many calls per communicator a status shows.
+const recentCalls = 16
+
+// The phases of a rank.
+const (
+	phaseJoining   = "joining"
+	phaseRunning   = "running"
+	phaseFailed    = "failed"
+	phaseReforming = "reforming"
+	phaseClosed    = "closed"
+)
+
+// A rankStatus is a rank's state at one moment. Ranks in it are the world's.
+type rankStatus struct {
+	phase   string
+	failure error
+	epoch   *epoch // nil while joining
+	comms   []commStatus
+	links   []link.Status
+}
+
+type commStatus struct {
+	*Comm
+	// calls holds the latest, oldest first. The last may be running.
+	calls []ledger.Call
+	// wait and mailWait are set while a collective, or a send or receive, is
+	// stalled.
+	wait, mailWait *link.Wait
+}
+
+func (r *Rank) status() rankStatus {
+	s := rankStatus{phase: phaseJoining, epoch: r.current.Load()}
+	if e := s.epoch; e != nil {
+		s.phase, s.failure, s.links = phaseRunning, e.mesh.Err(), e.mesh.Links()
+		if len(r.forming) > 0 {
+			s.phase = phaseReforming
+		} else if s.failure != nil {
+			s.phase = phaseFailed
+		}
+		for _, c := range e.open() {
+			s.comms = append(s.comms, c.status())
+		}
+	}
+	if r.ctx.Err() != nil {
+		s.phase = phaseClosed
+	}
+	return s
+}
+
+func (c *Comm) status() commStatus {
+	s := commStatus{Comm: c, calls: c.channel.Ledger.Recent(recentCalls)}
+	if n := len(s.calls); n > 0 && s.calls[n-1].Running {
+		s.calls[n-1].Elapsed = time.Since(s.calls[n-1].Start)
+	}
+	if w, ok := c.channel.Wait(); ok {
+		s.wait = &w
+	}
+	if w, ok := c.mail.Wait(); ok {
+		s.mailWait = &w
+	}
+	return s
+}

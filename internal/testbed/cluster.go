@@ -6,6 +6,7 @@ import (
 	"context"
 	"net"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 )
@@ -108,4 +109,9 @@ func (c *Cluster) Close() {
 	}
 	c.Hosts.Close()
 	_ = os.RemoveAll(c.dir)
+}
+
+// Without returns a new list of all processes but the i-th.
+func Without(processes []*Process, i int) []*Process {
+	return slices.Concat(processes[:i], processes[i+1:])
 }

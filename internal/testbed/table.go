@@ -5,6 +5,7 @@ package testbed
 import (
 	"fmt"
 	"strings"
+	"time"
 	"unicode/utf8"
 )
 
@@ -40,3 +41,9 @@ func (t *Table) String() string {
 	}
 	return b.String()
 }
+
+// Milliseconds formats a time for a table.
+func Milliseconds(d time.Duration) string { return fmt.Sprintf("%.0f ms", d.Seconds()*1000) }
+
+// Mebibytes formats a size for a table.
+func Mebibytes(bytes int) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20)) }

@@ -1,0 +1,93 @@
+//go:build linux
+
+// Chaos kills, freezes and adds the real processes of an elastic job at random,
+// and checks that the job never hangs, loses a step or applies one twice, that
+// all ranks hold the same state, and that a rank's resources do not grow.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/rankmesh/rankmesh/internal/testbed"
+)
+
+type options struct {
+	faults, ranks  int
+	seed           uint64
+	failureTimeout time.Duration
+}
+
+func main() {
+	var o options
+	cmd := &cobra.Command{
+		Use:     "chaos",
+		Short:   "Kill, freeze or add a rank every 0.5 to 2 s, and check the job",
+		Example: "  go run ./bench/chaos --faults 500",
+		Args:    cobra.NoArgs,
+	}
+	cmd.Flags().IntVar(&o.faults, "faults", 500, "faults to inject")
+	cmd.Flags().IntVar(&o.ranks, "ranks", 8, "the most ranks at one time")
+	cmd.Flags().Uint64Var(&o.seed, "seed", 0, "seed of the faults (default: random)")
+	cmd.Flags().DurationVar(&o.failureTimeout, "failure-timeout", 2*time.Second, "the ranks' failure timeout; a freeze lasts up to twice as long")
+	testbed.Main(cmd, func(ctx context.Context) error {
+		if o.faults < 1 || o.ranks < 2 || o.failureTimeout <= 0 {
+			return errors.New("--faults must be at least 1, --ranks at least 2 and --failure-timeout above zero")
+		}
+		if !cmd.Flags().Changed("seed") {
+			o.seed = uint64(rand.Uint32())
+		}
+		fmt.Println("seed", o.seed)
+		return run(ctx, o)
+	})
+}
+
+func run(ctx context.Context, o options) error {
+	programs, err := testbed.Build(ctx, testbed.Rankmesh, testbed.TestRank)
+	if err != nil {
+		return err
+	}
+	defer programs.Remove()
+	cluster, err := testbed.NewCluster(ctx, programs, 0, "")
+	if err != nil {
+		return err
+	}
+	defer cluster.Close()
+	s := newStorm(o, cluster)
+	if err := s.run(ctx); err != nil {
+		if ctx.Err() != nil {
+			return err
+		}
+		return errors.Join(err, saveLogs(cluster, s.diary))
+	}
+	return nil
+}
+
+// saveLogs keeps the faults and every process's output, with the living ranks' goroutines.
+func saveLogs(c *testbed.Cluster, diary []byte) error {
+	dir, err := os.MkdirTemp("", "rankmesh-chaos-")
+	if err != nil {
+		return err
+	}
+	for _, p := range c.Processes() {
+		if p != c.Etcd {
+			p.Signal(syscall.SIGQUIT)
+			p.Signal(syscall.SIGCONT)
+		}
+	}
+	time.Sleep(time.Second)
+	errs := []error{os.WriteFile(filepath.Join(dir, "faults.log"), diary, 0o644)}
+	for _, p := range c.Processes() {
+		errs = append(errs, os.WriteFile(filepath.Join(dir, fmt.Sprintf("%s-%d.log", p.Name, p.PID())), []byte(p.Output()+"\n"), 0o644))
+	}
+	fmt.Println("the logs are in", dir)
+	return errors.Join(errs...)
+}

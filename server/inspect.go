@@ -1,0 +1,147 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/rankmesh/rankmesh/colls"
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/server/internal/ledger"
+	"github.com/rankmesh/rankmesh/server/internal/link"
+)
+
+// inspector is InspectService.
+type inspector struct {
+	pb.UnimplementedInspectServiceServer
+	rank *Rank
+}
+
+func (i inspector) GetTopology(context.Context, *pb.GetTopologyRequest) (*pb.GetTopologyResponse, error) {
+	reply := &pb.GetTopologyResponse{Job: i.rank.cfg.Job, Name: utf8Text(i.rank.cfg.Name)}
+	e := i.rank.current.Load()
+	if e == nil {
+		return reply, nil
+	}
+	reply.Epoch, reply.Rank = e.Number, new(int32(e.Rank))
+	for rank, m := range e.Members {
+		reply.Members = append(reply.Members, &pb.MemberView{
+			Rank: new(int32(rank)), Name: utf8Text(m.Name), Node: utf8Text(m.Node), Address: utf8Text(m.Addr),
+		})
+	}
+	for _, c := range e.open() {
+		begun, _ := c.channel.Ledger.Counts()
+		reply.Communicators = append(reply.Communicators, &pb.CommunicatorView{
+			Id: c.id, World: c.IsWorld(), Rank: new(int32(c.rank)), Members: narrow(c.members), Calls: begun,
+			Dims: narrow(c.topology.Dims()), Periods: c.topology.Periods(),
+			Sources: narrow(c.topology.Sources()), Destinations: narrow(c.topology.Destinations()),
+		})
+	}
+	return reply, nil
+}
+
+func (i inspector) GetStatus(context.Context, *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
+	return i.status(), nil
+}
+
+func (inspector) ListAlgorithms(context.Context, *pb.ListAlgorithmsRequest) (*pb.ListAlgorithmsResponse, error) {
+	reply := new(pb.ListAlgorithmsResponse)
+	for _, a := range colls.Algorithms() {
+		reply.Algorithms = append(reply.Algorithms, &pb.AlgorithmView{
+			Collective: a.Kind.String(), Name: a.Name, Aliases: a.Aliases, Description: a.Description,
+		})
+	}
+	return reply, nil
+}
+
+func (i inspector) status() *pb.GetStatusResponse {
+	r, s := i.rank, i.rank.status()
+	reply := &pb.GetStatusResponse{
+		Job: r.cfg.Job, Name: utf8Text(r.cfg.Name), State: s.phase, Failure: errorText(s.failure),
+		Epochs: r.epochs.Load(), Failures: r.failures.Load(),
+	}
+	e := s.epoch
+	if e == nil {
+		return reply
+	}
+	reply.Epoch, reply.Rank, reply.Size = e.Number, new(int32(e.Rank)), int32(len(e.Members))
+	reply.Calls, reply.Recent = callViews(s.comms)
+	for _, l := range s.links {
+		view := &pb.LinkView{
+			Rank: new(int32(l.Rank)), Name: utf8Text(e.Members[l.Rank].Name), State: l.State,
+			SentBytes: l.BytesSent, ReceivedBytes: l.BytesReceived, Waited: durationpb.New(l.Waited),
+		}
+		if l.RoundTrip > 0 {
+			view.RoundTrip = durationpb.New(l.RoundTrip)
+		}
+		reply.Links = append(reply.Links, view)
+	}
+	return reply
+}
+
+// callViews merges the communicators' calls, oldest first.
+func callViews(comms []commStatus) (running, recent []*pb.CallView) {
+	type ended struct {
+		comm uint64
+		call ledger.Call
+	}
+	var past []ended
+	for _, c := range comms {
+		for _, call := range c.calls {
+			if call.Running {
+				running = append(running, withWait(callView(c.id, call), c.wait))
+			} else {
+				past = append(past, ended{c.id, call})
+			}
+		}
+		if w := c.mailWait; w != nil {
+			view := &pb.CallView{Communicator: c.id, Collective: "message", Elapsed: durationpb.New(time.Since(w.Since))}
+			running = append(running, withWait(view, w))
+		}
+	}
+	slices.SortStableFunc(running, func(a, b *pb.CallView) int {
+		return cmp.Compare(b.GetElapsed().AsDuration(), a.GetElapsed().AsDuration())
+	})
+	slices.SortStableFunc(past, func(a, b ended) int { return a.call.Start.Compare(b.call.Start) })
+	for _, p := range past[max(0, len(past)-recentCalls):] {
+		recent = append(recent, callView(p.comm, p.call))
+	}
+	return running, recent
+}
+
+func callView(comm uint64, call ledger.Call) *pb.CallView {
+	return &pb.CallView{
+		Communicator: comm, Sequence: call.Seq, Collective: call.Collective, Algorithm: call.Algorithm,
+		Label: call.Label, Type: call.Type, Op: call.Op, Count: call.Count,
+		Elapsed: durationpb.New(call.Elapsed), Error: errorText(call.Err),
+	}
+}
+
+func withWait(view *pb.CallView, w *link.Wait) *pb.CallView {
+	if w != nil {
+		view.WaitingFor, view.HeldUpBy = []int32{int32(w.Peer)}, new(int32(w.Root))
+	}
+	return view
+}
+
+func narrow(values []int) []int32 {
+	narrowed := make([]int32, len(values))
+	for i, v := range values {
+		narrowed[i] = int32(v)
+	}
+	return narrowed
+}
+
+// utf8Text makes s fit for a protobuf string; one bad byte would fail the reply.
+func utf8Text(s string) string { return strings.ToValidUTF8(s, "\ufffd") }
+
+func errorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return utf8Text(err.Error())
+}

@@ -3,6 +3,7 @@ package survey
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
@@ -71,7 +72,8 @@ func (r *Report) recovery(silent []*Rank) string {
 	}
 	sentence := fmt.Sprintf("epoch %d is ending", r.Epoch)
 	if i := slices.IndexFunc(over, func(k *Rank) bool { return k.Status.GetFailure() != "" }); i >= 0 {
-		sentence = fmt.Sprintf("epoch %d has failed (%s)", r.Epoch, plain(over[i].Status.GetFailure()))
+		cause := strings.TrimPrefix(over[i].Status.GetFailure(), "rankmesh: ")
+		sentence = fmt.Sprintf("epoch %d has failed (%s)", r.Epoch, plain(cause))
 	}
 	late := r.where(func(k *Rank) bool { return r.current(k) && (k.State() == "failed" || k.State() == "running") })
 	switch {

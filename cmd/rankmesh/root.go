@@ -14,6 +14,8 @@ func newRootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("rankmesh {{.Version}}\n")
 	root.AddCommand(
+		newRunCommand(),
+		newKeeperCommand(),
 		newEtcdCommand(),
 		newStatusCommand(),
 		newVersionCommand(),

@@ -1,0 +1,79 @@
+package launch
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"os/signal"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+// A keeper is a process that outlives the launcher, however that ends, to kill
+// the ranks and remove etcd's directory. It learns of the end when its
+// standard input closes, which the kernel does even after SIGKILL.
+type keeper struct {
+	cmd  *exec.Cmd
+	pipe io.WriteCloser
+	dir  string
+}
+
+func startKeeper(command []string) (*keeper, error) {
+	cmd := exec.Command(command[0], command[1:]...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // out of reach of signals to our group
+	cmd.Stderr = os.Stderr
+	in, err := cmd.StdinPipe()
+	if err != nil {
+		return nil, err
+	}
+	out, err := cmd.StdoutPipe()
+	if err != nil {
+		return nil, err
+	}
+	if err := cmd.Start(); err != nil {
+		return nil, fmt.Errorf("starting the clean-up process: %w", err)
+	}
+	k := &keeper{cmd: cmd, pipe: in}
+	if _, err := fmt.Fscanf(out, "%q\n", &k.dir); err != nil {
+		k.close()
+		return nil, fmt.Errorf("the clean-up process did not start (%v)", cmd.ProcessState)
+	}
+	return k, nil
+}
+
+func (k *keeper) watch(group int)  { fmt.Fprintf(k.pipe, "+%d\n", group) }
+func (k *keeper) forget(group int) { fmt.Fprintf(k.pipe, "-%d\n", group) }
+
+func (k *keeper) close() {
+	k.pipe.Close()
+	_ = k.cmd.Wait() // it reports its own errors
+}
+
+// Keep is the keeper's side. It makes a temporary directory and writes its
+// name to out, then reads lines of "+GROUP" and "-GROUP". When they end it
+// kills the process groups that remain and removes the directory.
+func Keep(in io.Reader, out io.Writer) error {
+	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
+	dir, err := os.MkdirTemp("", "rankmesh-run-")
+	if err != nil {
+		return fmt.Errorf("etcd needs a temporary directory; set TMPDIR to a writable one: %w", err)
+	}
+	fmt.Fprintf(out, "%q\n", dir)
+
+	groups := map[int]bool{}
+	for lines := bufio.NewScanner(in); lines.Scan(); {
+		// To kill(2), groups 0 and 1 mean far more than one group.
+		if group, err := strconv.Atoi(strings.TrimLeft(lines.Text(), "+-")); err == nil && group > 1 {
+			groups[group] = strings.HasPrefix(lines.Text(), "+")
+		}
+	}
+	for group, live := range groups {
+		if live {
+			signalGroup(group, syscall.SIGKILL)
+		}
+	}
+	return os.RemoveAll(dir)
+}

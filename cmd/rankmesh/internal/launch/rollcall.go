@@ -1,0 +1,90 @@
+package launch
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/rankmesh/rankmesh/membership"
+)
+
+// Ranks wait for missing ones as long as it takes, which is right where pods
+// come back. Only the launcher knows that none will, so once a rank has ended
+// for good it asks etcd who is waiting in vain.
+const (
+	rollCallPeriod = 500 * time.Millisecond
+	// A finding must hold this many times in a row: a lease can lapse for a moment.
+	confirmations = 3
+)
+
+func (s *supervisor) callRoll(ctx context.Context) {
+	if s.calling || s.verdict != nil || s.alive() == s.job.Size {
+		return
+	}
+	s.calling = true
+	exited := slices.Collect(maps.Keys(s.succeeded))
+	go func() {
+		roll, err := membership.Describe(ctx, membership.Config{
+			Job: jobName(), Endpoints: []string{s.etcd}, Logger: slog.New(slog.DiscardHandler),
+		})
+		s.post(func() {
+			if s.calling = false; err == nil && s.verdict == nil {
+				s.readRoll(roll, exited)
+			}
+		})
+	}()
+}
+
+// readRoll acts on a snapshot that was taken after the given ranks had exited with 0.
+func (s *supervisor) readRoll(roll *membership.Snapshot, exited []int) {
+	var members []membership.Member
+	if roll.Epoch != nil {
+		members = roll.Epoch.Members
+	}
+	underWay := slices.ContainsFunc(roll.Registered, func(m membership.Member) bool { return slices.Contains(members, m) })
+	if underWay && !roll.Finished {
+		// A rank that the job has carried on without left it, and did not complete it.
+		for _, rank := range exited {
+			if !named(members, rank) {
+				delete(s.succeeded, rank)
+			}
+		}
+	}
+
+	over := !underWay && len(s.succeeded) >= s.job.Min
+	cannotStart := !underWay && len(roll.Registered) > 0 && s.alive() < roll.Size
+	cannotReform := underWay && !roll.Finished && roll.Waiting != "" && s.alive() < s.job.Min
+	if !over && !cannotStart && !cannotReform {
+		s.findings = 0
+		return
+	}
+	if s.findings++; s.findings < confirmations {
+		return
+	}
+	switch {
+	case over:
+		for rank, p := range s.running {
+			if named(roll.Registered, rank) && !p.isDismissed() {
+				s.out.say("the job has ended without %s; stopping it", rankName(rank))
+				p.dismiss(syscall.SIGTERM)
+			}
+			p.signal(syscall.SIGCONT) // a frozen rank must wake to learn of the end
+		}
+	case cannotStart:
+		s.failForLackOfRanks(fmt.Sprintf("the others wait to join a job of %d ranks, and only %d are left", roll.Size, s.alive()))
+	default:
+		s.failForLackOfRanks(fmt.Sprintf("the others wait to carry on with %d ranks (--min), and only %d are left", s.job.Min, s.alive()))
+	}
+}
+
+func named(members []membership.Member, rank int) bool {
+	return slices.ContainsFunc(members, func(m membership.Member) bool { return m.Name == rankName(rank) })
+}
+
+func (s *supervisor) failForLackOfRanks(why string) {
+	s.fail(&Error{Reason: s.lastExit.Reason + "; " + why, Status: max(s.lastExit.Status, 1)})
+}

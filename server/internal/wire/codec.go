@@ -13,24 +13,33 @@ import (
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 )
 
-// codec handles loans and incoming chunks itself, and passes all other
-// messages to protobuf. Both write the same bytes.
+// codec lets loans, and messages that work on gRPC's buffers, encode
+// themselves. It passes all others to protobuf. Both ways write the same bytes.
 type codec struct{ encoding.CodecV2 }
 
 func newCodec() codec { return codec{encoding.GetCodecV2(proto.Name)} }
 
 func (c codec) Marshal(v any) (mem.BufferSlice, error) {
-	if l, ok := v.(*Loan); ok {
-		return l.message, nil
+	switch m := v.(type) {
+	case *Loan:
+		return m.message, nil
+	case interface {
+		MarshalBuffers() (mem.BufferSlice, error)
+	}:
+		return m.MarshalBuffers()
 	}
 	return c.CodecV2.Marshal(v)
 }
 
 func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
-	in, ok := v.(*Incoming)
-	if !ok {
-		return c.CodecV2.Unmarshal(data, v)
+	if m, ok := v.(interface{ UnmarshalBuffers(mem.BufferSlice) error }); ok {
+		return m.UnmarshalBuffers(data)
 	}
+	return c.CodecV2.Unmarshal(data, v)
+}
+
+// UnmarshalBuffers decodes a chunk and keeps its buffers.
+func (in *Incoming) UnmarshalBuffers(data mem.BufferSlice) error {
 	for _, b := range data {
 		in.Pieces = append(in.Pieces, b.ReadOnlyData())
 	}

@@ -46,13 +46,14 @@ type head struct {
 type headVersion struct{ lease, recordRevision, noticeRevision int64 }
 
 // An agent takes one process from epoch to epoch. It starts no goroutines,
-// and only wanted may be called concurrently.
+// and only wanted and idle may be used concurrently.
 type agent struct {
 	cfg *Config
 	env environment
 	// current is the epoch that the process is in; nil before it has joined
 	// and after an eviction.
 	current atomic.Pointer[record]
+	idle    atomic.Bool
 	// witnessed is the last run that it saw unfinished.
 	witnessed string
 	returning bool
@@ -138,6 +139,9 @@ func (a *agent) settle(r *record) (*Epoch, error) {
 		return nil, a.finishedError(r)
 	case current != nil && r.epochID == current.epochID:
 		return nil, nil
+	case current != nil && rank < 0 && slices.Contains(r.Benched, a.cfg.Self.Name):
+		a.current.Store(nil)
+		return nil, nil
 	case current != nil && !a.continues(current, r):
 		return nil, a.evicted(current, r)
 	case rank < 0:
@@ -201,7 +205,8 @@ func (a *agent) wanted() bool {
 	if wiped(current, h.record) || h.record.Finished {
 		return false // no other epoch can follow
 	}
-	return h.record.epochID != current.epochID || h.notice != nil && h.notice.Ending == current.epochID
+	asked := h.notice != nil && h.notice.Ending == current.epochID && (!h.notice.IdleOnly || a.idle.Load())
+	return asked || h.record.epochID != current.epochID
 }
 
 // finish records that the run is complete, or checks p against that record.

@@ -37,6 +37,8 @@ type Config struct {
 	Token string
 	// Agreement describes the settings that all members must share.
 	Agreement string
+	// Idle is the first value of [Session.SetIdle].
+	Idle bool
 	// Probe asks a member's address who is there. It is called concurrently,
 	// and must return when its context ends.
 	Probe func(context.Context, Member) Presence

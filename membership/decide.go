@@ -22,11 +22,12 @@ type view struct {
 
 // A decision is the next record, or else the reason to wait.
 type decision struct {
-	next    *record // without its random fields, if it starts a run
-	status  string
-	ending  epochID // the epoch whose members should reform
-	refused []refusal
-	ask     []Member // those worth probing
+	next     *record // without its random fields, if it starts a run
+	status   string
+	ending   epochID // the epoch whose members should reform
+	idleOnly bool    // only the idle ones should
+	refused  []refusal
+	ask      []Member // those worth probing
 }
 
 // decide is the rule for the next epoch. It is a pure function.
@@ -157,10 +158,21 @@ func (v view) startRun(d *decision) {
 func (v view) continueRun(d *decision, c census) {
 	old := v.record
 	fit, final := v.applicants(d, old.terms, "the running job", c.alive)
-	present := slices.Concat(c.reported, fit)
-	if len(present) > 0 {
+	if len(c.reported)+len(fit) > 0 {
 		d.ending = old.epochID
+		d.idleOnly = len(c.reported) == 0 && !slices.ContainsFunc(fit, func(e entry) bool { return !e.Idle })
 	}
+	var benched []string
+	if slices.ContainsFunc(c.reported, func(e entry) bool { return !e.Report.Idle && !e.Idle }) {
+		bench := func(e entry) bool {
+			if e.Idle {
+				benched = append(benched, e.Name)
+			}
+			return e.Idle
+		}
+		c.reported, fit = slices.DeleteFunc(c.reported, bench), slices.DeleteFunc(fit, bench)
+	}
+	present := slices.Concat(c.reported, fit)
 	least := 1
 	for _, e := range present {
 		least = max(least, e.MinSize)
@@ -172,9 +184,12 @@ func (v view) continueRun(d *decision, c census) {
 		return
 	case len(present) < least || !final:
 		d.status = fmt.Sprintf("waiting for ranks: %d of at least %d are present: %s", len(present), least, listNames(names(present)))
+		if len(benched) > 0 {
+			d.status += "; these have no driver: " + listNames(benched)
+		}
 		return
 	}
-	next := &record{epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret}
+	next := &record{epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret, Benched: benched}
 	var kept []entry
 	kept, next.Evicted, next.Strikes = evict(old, c.reported, len(present)-least)
 	next.Applied = committed(kept, old.Applied)

@@ -18,6 +18,7 @@ type negotiation struct {
 	prober
 	report     Report
 	began      time.Time
+	beganIdle  bool
 	entry      *entry // nil until it is known what to say
 	registered bool
 	chaired    bool // it has tried to take the chair
@@ -30,7 +31,7 @@ type negotiation struct {
 }
 
 func newNegotiation(a *agent, r Report) *negotiation {
-	n := &negotiation{agent: a, report: r, began: a.env.now()}
+	n := &negotiation{agent: a, report: r, began: a.env.now(), beganIdle: a.idle.Load()}
 	n.status = "waiting for the other ranks"
 	n.prober = prober{via: a.env, probes: map[uint64]probe{}, sleep: &n.waiting}
 	return n
@@ -49,10 +50,15 @@ func (n *negotiation) step(ctx context.Context, h head) error {
 		n.crowd = max(n.crowd, len(h.record.Members))
 	}
 	n.collect()
-	if n.entry == nil {
+	// A member that was left out for being idle asks again as a newcomer.
+	if n.entry == nil || n.entry.Report != nil && n.current.Load() == nil {
+		n.registered = false
 		if n.entry = n.compose(h.record); n.entry == nil {
 			return nil
 		}
+	}
+	if idle := n.idle.Load(); idle != n.entry.Idle {
+		n.entry.Idle, n.registered = idle, false
 	}
 	if !n.registered {
 		if err := n.env.register(ctx, *n.entry); err != nil {
@@ -91,7 +97,7 @@ func (c *Config) entry() entry { return entry{Member: c.Self, terms: c.terms(), 
 // shows on whose side the fault lies.
 func (n *negotiation) confirm(current *record) *report {
 	const witnesses = 8
-	r := &report{epochID: current.epochID, Progress: n.report.Progress}
+	r := &report{epochID: current.epochID, Progress: n.report.Progress, Idle: n.beganIdle}
 	self, size := current.rank(n.cfg.Self), len(current.Members)
 	for _, rank := range n.report.Unreachable {
 		if rank >= 0 && rank < size && rank != self {
@@ -227,12 +233,13 @@ func (n *negotiation) preside(ctx context.Context, h head) error {
 	for _, m := range d.ask {
 		n.ask(m)
 	}
-	note := &notice{Chair: n.cfg.Self, Ending: d.ending, Status: d.status, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
+	note := &notice{Chair: n.cfg.Self, Ending: d.ending, IdleOnly: d.idleOnly, Status: d.status, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
 	if reflect.DeepEqual(note, h.notice) {
 		return nil
 	}
 	// Every process hears of each notice, so a mere change of words must wait.
-	if due := n.published.Add(n.scaled(100 * time.Millisecond)); note.Ending == h.notice.Ending && now.Before(due) {
+	urgent := note.Ending != h.notice.Ending || note.IdleOnly != h.notice.IdleOnly
+	if due := n.published.Add(n.scaled(100 * time.Millisecond)); !urgent && now.Before(due) {
 		n.wakeBy(due)
 		return nil
 	}

@@ -35,6 +35,7 @@ type record struct {
 	Applied  int64    `json:"applied,omitempty"`
 	Strikes  []strike `json:"strikes,omitempty"`
 	Evicted  []string `json:"evicted,omitempty"` // for broken links, as this epoch began
+	Benched  []string `json:"benched,omitempty"` // left out for being idle
 	Finished bool     `json:"finished,omitempty"`
 	Token    string   `json:"token,omitempty"`
 }
@@ -54,6 +55,7 @@ type entry struct {
 	// Joining asks for a seat; Returning adds that it had one before.
 	Joining   bool    `json:"joining,omitempty"`
 	Returning bool    `json:"returning,omitempty"`
+	Idle      bool    `json:"idle,omitempty"`
 	Report    *report `json:"report,omitempty"`
 }
 
@@ -61,6 +63,7 @@ type entry struct {
 type report struct {
 	epochID
 	Progress
+	Idle        bool  `json:"idle,omitempty"`        // when it gave up the epoch
 	Unreachable []int `json:"unreachable,omitempty"` // links that failed
 	Silent      []int `json:"silent,omitempty"`      // probes that failed afterwards
 }
@@ -69,9 +72,10 @@ type report struct {
 type notice struct {
 	Chair Member `json:"chair"`
 	// Ending is the epoch whose members are asked to reform, if any.
-	Ending  epochID   `json:"ending,omitzero"`
-	Status  string    `json:"status,omitempty"`
-	Refused []refusal `json:"refused,omitempty"`
+	Ending   epochID   `json:"ending,omitzero"`
+	IdleOnly bool      `json:"idleOnly,omitempty"` // only the idle ones are
+	Status   string    `json:"status,omitempty"`
+	Refused  []refusal `json:"refused,omitempty"`
 }
 
 // A refusal turns away a process that asked for a seat.

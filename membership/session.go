@@ -33,6 +33,7 @@ func Open(ctx context.Context, cfg Config) (*Session, error) {
 		return nil, err
 	}
 	s.agent.cfg, s.agent.env = &cfg, s.conn
+	s.agent.idle.Store(cfg.Idle)
 	s.open, s.shut = context.WithCancel(context.Background())
 	s.conn.spawn(func() { s.conn.keepAlive(func() bool { return s.agent.current.Load() != nil }) })
 	return s, nil
@@ -108,8 +109,8 @@ func (s *Session) Join(ctx context.Context) (epoch *Epoch, err error) {
 // member has reported or is gone, and MinSize processes are present. It
 // outlasts an outage of etcd.
 //
-// The report stands even if the context ends, so call Reform again with the
-// same Progress. If the job went on without this process, Reform fails once
+// The report stands even if the context ends, until Reform is called again.
+// If the job went on without this process, Reform fails once
 // with an error of class ErrEvicted, and the next call brings it back as a
 // newcomer. That error repeats only if a namesake has replaced the process.
 // ErrFinished and ErrWiped are final.
@@ -124,6 +125,18 @@ func (s *Session) Reform(ctx context.Context, r Report) (epoch *Epoch, err error
 // Wanted reports whether a newcomer waits, another member has asked to
 // reform, or the job has moved on. It does no I/O.
 func (s *Session) Wanted() bool { return s.open.Err() == nil && s.agent.wanted() }
+
+// SetIdle says whether the process has no program to run collectives, as a
+// served rank without a driver. It does not block.
+//
+// Idle processes must not make working ones wait. If any member gave up an
+// epoch while it was not idle, the next leaves out those that are idle by
+// then: they do not count towards MinSize, and go on waiting in Join or Reform
+// as newcomers. An idle newcomer makes Wanted true on idle members only.
+func (s *Session) SetIdle(idle bool) {
+	s.agent.idle.Store(idle)
+	s.conn.wake()
+}
 
 // Finish records that the run is complete after p.Applied steps, without
 // waiting for other members. If that is recorded already, it returns nil if

@@ -1,0 +1,103 @@
+{{/* "serve", "program" or "sidecar". */}}
+{{- define "rankmesh.form" -}}
+{{- if .Values.sidecar.enabled }}sidecar
+{{- else if or .Values.program.command .Values.program.image.repository }}program
+{{- else }}serve
+{{- end }}
+{{- end }}
+
+{{- define "rankmesh.minReplicas" -}}
+{{- $default := ternary 1 (max 1 .Values.replicas) (eq (include "rankmesh.form" .) "serve") }}
+{{- default $default .Values.minReplicas | int }}
+{{- end }}
+
+{{- define "rankmesh.jobName" -}}
+{{ include "rankmesh.text" .Values.jobName | default (printf "%s.%s" .Release.Namespace (include "rankmesh.fullname" .)) }}
+{{- end }}
+
+{{- define "rankmesh.serverName" -}}
+{{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "rankmesh.fullname" .) .Release.Namespace) }}
+{{- end }}
+
+{{/* The Secret with the ranks' certificate, if they have one. */}}
+{{- define "rankmesh.tlsSecret" -}}
+{{- if .Values.tls.enabled }}{{ .Values.tls.existingSecret | default (printf "%s-tls" (include "rankmesh.fullname" .)) }}{{ end }}
+{{- end }}
+
+{{/* The Secret with etcd's certificate, if it has one. */}}
+{{- define "rankmesh.etcd.tlsSecret" -}}
+{{- $etcd := .Values.etcd }}
+{{- if $etcd.external.endpoints }}{{ $etcd.external.tls.existingSecret }}
+{{- else if $etcd.tls.enabled }}{{ $etcd.tls.existingSecret | default (printf "%s-etcd-tls" (include "rankmesh.fullname" .)) }}
+{{- end }}
+{{- end }}
+
+{{- define "rankmesh.etcd.scheme" -}}
+{{ ternary "https" "http" .Values.etcd.tls.enabled }}
+{{- end }}
+
+{{/* The domain under which each bundled member has its name. */}}
+{{- define "rankmesh.etcd.domain" -}}
+{{ include "rankmesh.fullname" . }}-etcd-members.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{/*
+One member is reached at its Service's address, which outlives the pod and so cannot go stale in a DNS cache.
+Three are listed by name, so that a client can leave a silent one at once.
+*/}}
+{{- define "rankmesh.etcd.endpoints" -}}
+{{- $full := include "rankmesh.fullname" . }}
+{{- $scheme := include "rankmesh.etcd.scheme" . }}
+{{- if .Values.etcd.external.endpoints }}{{ join "," .Values.etcd.external.endpoints }}
+{{- else if eq (int .Values.etcd.replicas) 1 }}{{ $scheme }}://{{ $full }}-etcd.{{ .Release.Namespace }}.svc:2379
+{{- else }}
+{{- range $i := until (int .Values.etcd.replicas) }}
+{{- if $i }},{{ end }}{{ $scheme }}://{{ $full }}-etcd-{{ $i }}.{{ include "rankmesh.etcd.domain" $ }}:2379
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* "own" (a claim per pod), "shared" or nothing. */}}
+{{- define "rankmesh.checkpoint" -}}
+{{- with .Values.checkpoint }}
+{{- if or .existingClaim (and .enabled (or .shared (eq $.Values.workload "Job"))) }}shared
+{{- else if .enabled }}own
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A claim's spec. Takes (list VALUES DEFAULT_ACCESS_MODE). */}}
+{{- define "rankmesh.claim" -}}
+{{- $claim := first . -}}
+accessModes: {{ $claim.accessModes | default (rest .) | toJson }}
+{{- with $claim.storageClass }}
+storageClassName: {{ quote . }}
+{{- end }}
+resources:
+  requests:
+    storage: {{ quote $claim.size }}
+{{- end }}
+
+{{/*
+A Secret with a new authority and one certificate from it, unless the release has it already. The authority's
+key is not kept. Takes (list $ COMPONENT NAME_SUFFIX DNS_NAME...), with names that end in ".svc".
+*/}}
+{{- define "rankmesh.certificate" -}}
+{{- $ := first . }}
+{{- $name := print (include "rankmesh.fullname" $) (index . 2) }}
+{{- $data := (lookup "v1" "Secret" $.Release.Namespace $name).data }}
+{{- if not $data }}
+{{- $hosts := list "localhost" }}
+{{- range slice . 3 }}{{ $hosts = concat $hosts (list . (print . ".cluster.local")) }}{{ end }}
+{{- $ca := genCAWithKey (print $name "-ca") 3650 (genPrivateKey "ecdsa") }}
+{{- $leaf := genSignedCertWithKey $name (list "127.0.0.1" "::1") $hosts 3650 $ca (genPrivateKey "ecdsa") }}
+{{- $data = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $leaf.Cert) "tls.key" (b64enc $leaf.Key) }}
+{{- end -}}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "rankmesh.metadata" (slice . 0 3) | nindent 2 }}
+type: kubernetes.io/tls
+data:
+  {{- toYaml $data | nindent 2 }}
+{{- end }}

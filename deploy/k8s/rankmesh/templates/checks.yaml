@@ -1,0 +1,65 @@
+{{- /* Mistakes that involve several values, or the installed release. It renders nothing. */}}
+{{- $v := .Values }}
+{{- $full := include "rankmesh.fullname" . }}
+{{- $external := $v.etcd.external }}
+{{- $program := or $v.program.command $v.program.image.repository }}
+
+{{- if not (regexMatch "^[a-z]" $full) }}
+{{- fail (printf "a Service cannot be named %q: start the release's name with a letter, or set fullnameOverride" $full) }}
+{{- end }}
+{{- if and $v.replicas (gt (int $v.minReplicas) (int $v.replicas)) }}
+{{- fail (printf "minReplicas (%d) is above replicas (%d): lower it, or add replicas" (int $v.minReplicas) (int $v.replicas)) }}
+{{- end }}
+{{- if not $program }}
+{{- range $what, $set := dict "sidecar.enabled" $v.sidecar.enabled "workload=Job" (eq $v.workload "Job") "program.args" $v.program.args "program.workingDir" $v.program.workingDir }}
+{{- if $set }}
+{{- fail (printf "%s needs a program: set program.command or program.image.repository" $what) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if and (not $v.program.image.repository) (or $v.program.image.tag $v.program.image.digest) }}
+{{- fail "program.image has a tag or digest but no repository: set program.image.repository, or use image.tag" }}
+{{- end }}
+{{- range $path, $image := dict "image" $v.image "program.image" $v.program.image }}
+{{- if regexMatch "[:@][^/]*$" $image.repository }}
+{{- fail (printf "%s.repository %q includes a tag or digest: move that to %s.tag or %s.digest" $path $image.repository $path $path) }}
+{{- end }}
+{{- end }}
+{{- range $path, $tls := dict "tls" $v.tls "etcd.tls" $v.etcd.tls }}
+{{- if and $tls.existingSecret (not $tls.enabled) }}
+{{- fail (printf "%s.existingSecret is set but %s.enabled is false: change one of them" $path $path) }}
+{{- end }}
+{{- end }}
+{{- if and $v.tls.serverName (not $v.tls.existingSecret) }}
+{{- fail "tls.serverName describes the certificate in tls.existingSecret: set that too, or neither" }}
+{{- end }}
+
+{{- if ne (empty $external.user) (empty $external.password.existingSecret) }}
+{{- fail "etcd.external.user and etcd.external.password.existingSecret go together: set both" }}
+{{- end }}
+{{- if and (not $external.endpoints) (or $external.user $external.tls.existingSecret $external.tls.serverName) }}
+{{- fail "etcd.external has credentials but no endpoints: set etcd.external.endpoints" }}
+{{- end }}
+{{- range $external.endpoints }}
+{{- if and (hasPrefix "https://" (lower .)) (not $external.tls.existingSecret) (or (not $v.program.image.repository) $v.sidecar.enabled) }}
+{{- fail (printf "the rankmesh image trusts no authority, so it cannot verify %s: set etcd.external.tls.existingSecret" .) }}
+{{- end }}
+{{- if and (hasPrefix "http://" (lower .)) $external.tls.existingSecret }}
+{{- fail (printf "%s is plaintext but etcd.external.tls.existingSecret is set: write https://" .) }}
+{{- end }}
+{{- end }}
+
+{{- if and (not $external.endpoints) (gt (int $v.etcd.replicas) 1) (not $v.etcd.persistence.enabled) }}
+{{- fail "a member of three cannot rejoin without its data: set etcd.persistence.enabled=true, or etcd.replicas=1" }}
+{{- end }}
+
+{{- /* etcd stores its members' URLs when it first starts, and would lose its quorum. */}}
+{{- if not $external.endpoints }}
+{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace (print $full "-etcd") }}
+{{- $installed := dig "metadata" "annotations" "rankmesh/members" "" . }}
+{{- $wanted := printf "%d over %s" (int $v.etcd.replicas) (include "rankmesh.etcd.scheme" $) }}
+{{- if and $installed (ne $installed $wanted) }}
+{{- fail (printf "etcd.replicas and etcd.tls.enabled cannot change (from %s to %s): uninstall the release and install it again" $installed $wanted) }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,170 @@
+# docs/kubernetes.md explains every value; values.schema.json checks them.
+
+# The number of ranks.
+replicas: 4
+# The fewest ranks to carry on with. Set it if your program is elastic: `replicas` can then change while it runs.
+# Default: `replicas` with a program, 1 without.
+minReplicas: null
+
+# The rankmesh image, for served ranks, etcd and `helm test`.
+image:
+  repository: rankmesh
+  tag: "" # default: the chart's appVersion
+  digest: "" # sha256:...; overrides the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Your program. With an image or a command it replaces `rankmesh serve` as the pod's main container.
+program:
+  image:
+    repository: "" # default: the rankmesh image
+    tag: ""
+    digest: ""
+    pullPolicy: IfNotPresent
+  command: []
+  args: []
+  workingDir: ""
+
+# Run the rank as `rankmesh serve` beside the program, which drives it over a Unix socket.
+sidecar:
+  enabled: false
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
+
+# StatefulSet, or Job for a program that ends.
+workload: StatefulSet
+statefulSet:
+  updateStrategy:
+    type: RollingUpdate
+  # The time that a replaced rank gets to copy the state before the next one goes.
+  minReadySeconds: 5
+job:
+  backoffLimit: 20 # failed pods, over all ranks; evictions do not count
+  activeDeadlineSeconds: null
+  ttlSecondsAfterFinished: null
+
+# The job's name in etcd. Default: NAMESPACE.FULLNAME.
+jobName: ""
+# A finished run is not repeated under the same token. Default: random, kept by upgrades, new on each install.
+deploymentToken: ""
+
+# Settings of each rank; empty means the default. See docs/configuration.md.
+rank:
+  failureTimeout: ""
+  algorithms: ""
+  rules: "" # the text of a rules file: --set-file rank.rules=FILE
+  chunkSize: ""
+  debug: false
+
+# A volume at RANKMESH_CHECKPOINT_DIR. `helm uninstall` keeps it.
+checkpoint:
+  enabled: false
+  # One claim for all ranks instead of one each. A Job always shares.
+  shared: false
+  existingClaim: "" # implies enabled and shared
+  size: 1Gi
+  storageClass: ""
+  accessModes: [] # default: ReadWriteMany if shared, else ReadWriteOnce
+  mountPath: /checkpoints
+
+# Mutual TLS between ranks, and for their drivers.
+tls:
+  enabled: true
+  existingSecret: "" # with tls.crt, tls.key and ca.crt; default: generated
+  serverName: "" # a DNS name in that Secret's certificate; default: FULLNAME.NAMESPACE.svc
+
+etcd:
+  prefix: "" # where the jobs' keys are
+  # With endpoints, no etcd is installed and the values below `external` are unused.
+  external:
+    endpoints: []
+    tls:
+      existingSecret: "" # with ca.crt
+      clientCertificate: true # it has tls.crt and tls.key too
+      serverName: "" # default: each endpoint's host
+    user: ""
+    password:
+      existingSecret: ""
+      key: password
+  replicas: 1 # or 3; fixed once installed
+  tls:
+    enabled: true # fixed once installed
+    existingSecret: "" # with tls.crt, tls.key and ca.crt; default: generated
+  persistence:
+    enabled: true
+    size: 2Gi
+    storageClass: ""
+  compactionRetention: 10m
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {} # default: members prefer different nodes
+  priorityClassName: ""
+
+# The main container. A CPU limit would pause heartbeats along with the program, so there is none.
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+env: []
+envFrom: []
+volumeMounts: []
+
+# The ranks' pods.
+volumes: []
+initContainers: []
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+priorityClassName: ""
+runtimeClassName: ""
+schedulerName: ""
+serviceAccountName: ""
+automountServiceAccountToken: false
+terminationGracePeriodSeconds: 30
+
+# For every pod and container. They meet the `restricted` Pod Security level.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# The timing of the rank's gRPC probes. A program answers them from client.Join until Close.
+probes:
+  startup: {enabled: true, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 1800}
+  readiness: {enabled: true, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 3}
+  liveness: {enabled: true, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 12}
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# Each list holds NetworkPolicy peers that are let in besides the release's own pods.
+networkPolicy:
+  enabled: true
+  rankFrom: [] # drivers of served ranks
+  etcdFrom: [] # this chart's pods in the same namespace are always let in
+  metricsFrom: [] # empty: anyone
+
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  annotations: {}
+
+nameOverride: ""
+fullnameOverride: ""

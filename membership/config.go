@@ -26,7 +26,8 @@ type Config struct {
 	Credentials    credentials.TransportCredentials
 	User, Password string
 	// Size is the number of members in a run's first epoch. MinSize is the
-	// fewest in a later one, by default Size.
+	// fewest in a later one, by default Size. A newcomer to a running job
+	// may differ from it in one of the two.
 	Size, MinSize int
 	// Self is this process. It must answer probes before Open is called.
 	Self Member
@@ -103,7 +104,9 @@ func (c *Config) storeError(err error) error {
 	return fmt.Errorf("etcd at %q (check RANKMESH_ETCD and its credentials): %w", strings.Join(c.Endpoints, ","), err)
 }
 
-func (c *Config) terms() terms { return terms{Size: c.Size, Agreement: c.Agreement} }
+func (c *Config) terms() terms {
+	return terms{Size: c.Size, MinSize: c.MinSize, Agreement: c.Agreement}
+}
 
 // keys are a job's places in the store. Names are escaped, so that none can
 // reach into another's.

@@ -90,7 +90,11 @@ func (v view) census(d *decision) census {
 
 // applicants returns those who may have a seat, in order, and whether that
 // list is final. It refuses the ones that can never have one.
-func (v view) applicants(d *decision, want terms, whose string, certain bool) (fit []entry, final bool) {
+func (v view) applicants(d *decision, running, certain bool) (fit []entry, final bool) {
+	want, whose := v.entries[v.self.Name].terms, fmt.Sprintf("rank %q", v.self.Name)
+	if running {
+		want, whose = v.record.terms, "the running job"
+	}
 	seated := map[uint64]bool{}
 	if v.record != nil {
 		for _, s := range v.record.Members {
@@ -106,7 +110,7 @@ func (v view) applicants(d *decision, want terms, whose string, certain bool) (f
 	slices.SortFunc(all, byName)
 	final = true
 	for _, e := range all {
-		if e.terms != want {
+		if !want.admits(e.terms, running) {
 			if certain {
 				d.refused = append(d.refused, mismatch(e, want, whose))
 			}
@@ -133,15 +137,16 @@ func (v view) applicants(d *decision, want terms, whose string, certain bool) (f
 
 func mismatch(e entry, want terms, whose string) refusal {
 	reason := fmt.Sprintf("rank %q has the settings %q but %s has %q: give all ranks the same", e.Name, e.Agreement, whose, want.Agreement)
-	if e.Size != want.Size {
-		reason = fmt.Sprintf("rank %q has size %d but %s has size %d: give all ranks the same RANKMESH_SIZE", e.Name, e.Size, whose, want.Size)
+	if e.Agreement == want.Agreement {
+		reason = fmt.Sprintf("rank %q has size %d (minimum %d) but %s has size %d (minimum %d): give all ranks the same RANKMESH_SIZE and RANKMESH_MIN_SIZE",
+			e.Name, e.Size, e.MinSize, whose, want.Size, want.MinSize)
 	}
 	return refusal{Incarnation: e.Incarnation, Mismatch: true, Reason: reason}
 }
 
 func (v view) startRun(d *decision) {
 	want := v.entries[v.self.Name].terms
-	fit, final := v.applicants(d, want, fmt.Sprintf("rank %q", v.self.Name), true)
+	fit, final := v.applicants(d, false, true)
 	if len(fit) < want.Size || !final {
 		d.status = fmt.Sprintf("waiting for ranks: %d of %d are present: %s", len(fit), want.Size, listNames(names(fit)))
 		return
@@ -157,7 +162,7 @@ func (v view) startRun(d *decision) {
 
 func (v view) continueRun(d *decision, c census) {
 	old := v.record
-	fit, final := v.applicants(d, old.terms, "the running job", c.alive)
+	fit, final := v.applicants(d, true, c.alive)
 	if len(c.reported)+len(fit) > 0 {
 		d.ending = old.epochID
 		d.idleOnly = len(c.reported) == 0 && !slices.ContainsFunc(fit, func(e entry) bool { return !e.Idle })
@@ -190,6 +195,10 @@ func (v view) continueRun(d *decision, c census) {
 		return
 	}
 	next := &record{epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret, Benched: benched}
+	// The terms follow the newest member, so that a rolling change takes hold.
+	if len(fit) > 0 {
+		next.terms = fit[len(fit)-1].terms
+	}
 	var kept []entry
 	kept, next.Evicted, next.Strikes = evict(old, c.reported, len(present)-least)
 	next.Applied = committed(kept, old.Applied)

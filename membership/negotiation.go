@@ -90,7 +90,7 @@ func (n *negotiation) compose(r *record) *entry {
 	return &e
 }
 
-func (c *Config) entry() entry { return entry{Member: c.Self, terms: c.terms(), MinSize: c.MinSize} }
+func (c *Config) entry() entry { return entry{Member: c.Self, terms: c.terms()} }
 
 // confirm probes the ranks that were out of reach, since a second failure
 // found now saves waiting out another timeout. It probes a few more, which

@@ -12,10 +12,18 @@ import (
 	"github.com/rankmesh/rankmesh/membership/internal/store"
 )
 
-// terms are what all members of a run must share.
+// terms are the settings on which members must agree.
 type terms struct {
 	Size      int    `json:"size"`
+	MinSize   int    `json:"minSize"`
 	Agreement string `json:"agreement,omitempty"`
+}
+
+// admits reports whether a process with other terms may have a seat. Size
+// matters only to a first epoch, so a running job can be scaled, as long as
+// that does not change MinSize too, which follows Size by default.
+func (t terms) admits(other terms, running bool) bool {
+	return t.Agreement == other.Agreement && (t.Size == other.Size || running && t.MinSize == other.MinSize)
 }
 
 // An epochID names one epoch of one run.
@@ -51,7 +59,6 @@ type seat struct {
 type entry struct {
 	Member
 	terms
-	MinSize int `json:"minSize"`
 	// Joining asks for a seat; Returning adds that it had one before.
 	Joining   bool    `json:"joining,omitempty"`
 	Returning bool    `json:"returning,omitempty"`

@@ -1,6 +1,9 @@
 package algo
 
-import "math/bits"
+import (
+	"math/bits"
+	"slices"
+)
 
 // A tree joins a group's members under member 0.
 type tree struct {
@@ -61,19 +64,24 @@ func oddLeaves(size int) tree {
 // walk calls toParent and toChild for this member's edges, each in its round.
 func (g group) walk(t tree, down bool, toParent, toChild func(other, child int)) {
 	start := g.now
-	edge := func(f func(other, child int), other, child int) {
-		if g.now = start + t.depth - t.level[child]; down {
-			g.now = start + t.level[child] - 1
+	roundOf := func(child int) int {
+		if down {
+			return start + t.level[child] - 1
 		}
+		return start + t.depth - t.level[child]
+	}
+	edge := func(f func(other, child int), other, child int) {
+		g.now = roundOf(child)
 		f(other, child)
 	}
 	if down && g.me != 0 {
 		edge(toParent, t.parent[g.me], g.me)
 	}
-	for v := 1; v < g.size; v++ {
-		if t.parent[v] == g.me {
-			edge(toChild, v, v)
-		}
+	children := slices.DeleteFunc(span(1, g.size), func(v int) bool { return t.parent[v] != g.me })
+	// The builder needs a slot's uses in order of time.
+	slices.SortStableFunc(children, func(a, b int) int { return roundOf(a) - roundOf(b) })
+	for _, v := range children {
+		edge(toChild, v, v)
 	}
 	if !down && g.me != 0 {
 		edge(toParent, t.parent[g.me], g.me)

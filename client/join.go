@@ -1,0 +1,30 @@
+package client
+
+import (
+	"context"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/server"
+)
+
+// Join makes this process a rank of a job and returns the world. It blocks
+// until the first epoch has all its ranks, or until a running job takes the
+// newcomer in. ctx bounds the joining only. With nothing configured at all the
+// world has one rank and needs no etcd. Leave the job with [Comm.Close].
+//
+// A configuration that is incomplete or contradictory gives [ErrInvalidArgument],
+// and a job that is already over gives [ErrFinished].
+func Join(ctx context.Context, cfg Config) (*Comm, error) {
+	if ctx == nil {
+		return nil, errNilContext()
+	}
+	world, err := server.Join(ctx, cfg.server())
+	if err != nil {
+		return nil, err
+	}
+	return newComm(local{world}), nil
+}
+
+func errNilContext() error {
+	return fault.Invalid("the context is nil; pass context.Background() if there is none")
+}

@@ -1,0 +1,100 @@
+package client
+
+import "github.com/rankmesh/rankmesh/internal/fault"
+
+// A Request is a nonblocking call. The call makes progress whether or not
+// anyone waits for it, and owns its buffers until it completes. To give it up,
+// cancel the context that it was started with, which ends the epoch, and then
+// wait. A call with a bad argument returns a Request that has already failed.
+// A Request is safe for concurrent use.
+type Request struct {
+	pending  pending
+	envelope Envelope // written before pending completes
+}
+
+// pending is a call in flight. Wait may be called many times.
+type pending interface {
+	Wait() error
+	Done() <-chan struct{}
+}
+
+func (r *Request) call() pending {
+	if r == nil || r.pending == nil {
+		return finished{fault.Invalid("the request is nil or zero; use one that a nonblocking call returned")}
+	}
+	return r.pending
+}
+
+// Wait blocks until the call is complete, and returns what its blocking twin
+// would have. It may be called again, with the same result.
+func (r *Request) Wait() error { return r.call().Wait() }
+
+// Done returns a channel that is closed once the call is complete. Wait then
+// returns its result at once.
+func (r *Request) Done() <-chan struct{} { return r.call().Done() }
+
+// Test reports, without blocking, whether the call is complete, and if so its
+// result.
+func (r *Request) Test() (done bool, err error) {
+	select {
+	case <-r.Done():
+		return true, r.Wait()
+	default:
+		return false, nil
+	}
+}
+
+// Envelope waits for an [IRecv] and describes the message that it took. For any
+// other call the Envelope is zero.
+func (r *Request) Envelope() (Envelope, error) {
+	if err := r.Wait(); err != nil {
+		return Envelope{}, err
+	}
+	return r.envelope, nil
+}
+
+// WaitAll blocks until all the calls are complete, even if some fail, so that
+// all their buffers are free again. It returns the first error in the list.
+func WaitAll(requests ...*Request) error {
+	var first error
+	for _, r := range requests {
+		if err := r.Wait(); first == nil {
+			first = err
+		}
+	}
+	return first
+}
+
+// finished is a call that was over before it began.
+type finished struct{ err error }
+
+var alreadyDone = func() <-chan struct{} {
+	done := make(chan struct{})
+	close(done)
+	return done
+}()
+
+func (f finished) Wait() error           { return f.err }
+func (f finished) Done() <-chan struct{} { return alreadyDone }
+
+// A task is a call that runs on a goroutine of its own.
+type task struct {
+	done chan struct{}
+	err  error
+}
+
+func spawn(f func() error) *task {
+	t := &task{done: make(chan struct{})}
+	go func() {
+		defer close(t.done)
+		t.err = f()
+	}()
+	return t
+}
+
+func (t *task) Wait() error {
+	<-t.done
+	return t.err
+}
+
+func (t *task) Done() <-chan struct{} { return t.done }

@@ -1,0 +1,69 @@
+package client
+
+import (
+	"context"
+	"slices"
+
+	"github.com/rankmesh/rankmesh/colls"
+)
+
+// DimsCreate chooses the shape of a grid of the given number of ranks. It
+// returns a copy of dims with the zeros replaced by lengths that are as close
+// to each other as possible, largest first. The other entries must divide nodes.
+func DimsCreate(nodes int, dims []int) ([]int, error) { return colls.DimsCreate(nodes, dims) }
+
+// Cart returns a communicator whose ranks form a grid, in row-major order and
+// with the numbers that they have in c. The product of dims must be c.Size().
+// Periods tells which dimensions wrap around; nil means none.
+func (c *Comm) Cart(ctx context.Context, dims []int, periods []bool) (*Comm, error) {
+	return c.derive(ctx, func() (backend, error) { return c.backend.cart(ctx, dims, periods) })
+}
+
+// CartSub cuts a grid into grids of the dimensions marked in remain, such as
+// its rows, and returns the one that holds the caller.
+func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
+	return c.derive(ctx, func() (backend, error) { return c.backend.cartSub(ctx, remain) })
+}
+
+// Graph returns a communicator whose ranks form a directed graph, with the
+// numbers that they have in c. Each rank lists those it receives from and those
+// it sends to, so every edge is listed at both ends. Of repeated edges between
+// two ranks, the k-th sent is the k-th received.
+func (c *Comm) Graph(ctx context.Context, sources, destinations []int) (*Comm, error) {
+	return c.derive(ctx, func() (backend, error) { return c.backend.graph(ctx, sources, destinations) })
+}
+
+func (c *Comm) topology() *colls.Topology {
+	if !c.valid() {
+		return nil
+	}
+	return c.backend.Topology()
+}
+
+// CartCoords returns a rank's coordinates on the grid.
+func (c *Comm) CartCoords(rank int) ([]int, error) { return c.topology().Coords(rank) }
+
+// CartRank returns the rank at the given coordinates of the grid. They wrap
+// around in periodic dimensions, and must be in range in the others.
+func (c *Comm) CartRank(coords []int) (int, error) { return c.topology().Rank(coords) }
+
+// CartShift returns the ranks that lie disp steps behind and ahead of the
+// caller in dimension dim, ready for [Sendrecv]. Either is [NoRank], which is
+// -1, where the grid ends.
+func (c *Comm) CartShift(dim, disp int) (source, dest int, err error) {
+	return c.topology().Shift(dim, disp)
+}
+
+// CartDims returns the shape of the grid, or nothing if c is not one.
+func (c *Comm) CartDims() (dims []int, periods []bool) {
+	t := c.topology()
+	return slices.Clone(t.Dims()), slices.Clone(t.Periods())
+}
+
+// Neighbors returns the ranks that the blocks of a neighbor collective come
+// from and go to, or nothing if c has no topology. On a grid both lists hold
+// the ranks at -1 and +1 in each dimension, with [NoRank] where the grid ends.
+func (c *Comm) Neighbors() (sources, destinations []int) {
+	t := c.topology()
+	return slices.Clone(t.Sources()), slices.Clone(t.Destinations())
+}

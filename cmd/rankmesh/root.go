@@ -18,6 +18,8 @@ func newRootCommand() *cobra.Command {
 		newKeeperCommand(),
 		newEtcdCommand(),
 		newStatusCommand(),
+		newAlgosCommand(),
+		newExplainCommand(),
 		newVersionCommand(),
 	)
 	return root

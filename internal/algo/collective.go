@@ -9,6 +9,8 @@ type Collective struct {
 	Sliced  bool
 	Vector  bool // the data is one vector, which an algorithm may cut as it likes
 	Varying bool // a rank does not know the lengths of other ranks' blocks
+	// Neighborly collectives have a block for each neighbour, not for each rank.
+	Neighborly bool
 	// Measured says that all ranks know the call's size, so that it may decide
 	// the algorithm.
 	Measured   bool
@@ -36,9 +38,9 @@ var (
 	alltoall   = &Collective{Name: "alltoall", Measured: true, load: loadOutgoing, keep: keepAlltoall}
 	alltoallv  = &Collective{Name: "alltoallv", Varying: true, load: loadOutgoing, keep: keepAlltoall}
 
-	neighborAllgather = &Collective{Name: "neighbor_allgather", load: loadForNeighbors(0), keep: keepFromNeighbors}
-	neighborAlltoall  = &Collective{Name: "neighbor_alltoall", load: loadForNeighbors(1), keep: keepFromNeighbors}
-	neighborAlltoallv = &Collective{Name: "neighbor_alltoallv", Varying: true, load: loadForNeighbors(1), keep: keepFromNeighbors}
+	neighborAllgather = &Collective{Name: "neighbor_allgather", Neighborly: true, load: loadForNeighbors(0), keep: keepFromNeighbors}
+	neighborAlltoall  = &Collective{Name: "neighbor_alltoall", Neighborly: true, load: loadForNeighbors(1), keep: keepFromNeighbors}
+	neighborAlltoallv = &Collective{Name: "neighbor_alltoallv", Neighborly: true, Varying: true, load: loadForNeighbors(1), keep: keepFromNeighbors}
 )
 
 // Collectives lists all there are.

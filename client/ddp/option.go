@@ -1,0 +1,75 @@
+package ddp
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
+
+// An Option configures a [Reducer]. The zero Option changes nothing.
+type Option struct{ apply func(*settings) }
+
+type settings struct {
+	bucket       int
+	bfloat16     bool
+	reproducible bool
+	limit        float64
+}
+
+// WithBucketSize sets how many elements are reduced in one call. The default is
+// 1<<20. Smaller buckets start sooner, and pay the network's latency more often.
+func WithBucketSize(elements int) Option {
+	return Option{func(s *settings) { s.bucket = elements }}
+}
+
+// WithBFloat16, if on, sends float32 gradients as bfloat16, which halves the
+// traffic. They are added in float32, and all ranks still get the same bits.
+//
+// Each rank remembers what it rounded away and adds it to its next gradient, so
+// rounding errors do not build up. That memory is as large as the gradients. It
+// is dropped when the epoch changes, because it may stem from a step that was
+// not committed; it is therefore no part of the state that a newcomer copies.
+func WithBFloat16(on bool) Option { return Option{func(s *settings) { s.bfloat16 = on }} }
+
+// WithReproducible, if on, makes the mean depend only on the micro-batches: not
+// on which rank computed which, on the number of ranks, or on the algorithm.
+// Use it with a [Sampler] that has a fixed number of shards.
+//
+// Each micro-batch's gradient is rounded to int64 at one scale, and integers are
+// added. That puts 8 bytes per element on the wire and as many in memory.
+// Weights must be whole numbers. A gradient that is NaN or beyond the limit of
+// [WithGradientLimit] gives [ErrNotFinite].
+func WithReproducible(on bool) Option { return Option{func(s *settings) { s.reproducible = on }} }
+
+// WithGradientLimit sets the largest magnitude that a reproducible Reducer
+// takes. Its resolution is at most limit/2^61. The default is 65536.
+func WithGradientLimit(limit float64) Option { return Option{func(s *settings) { s.limit = limit }} }
+
+func resolve(opts []Option) (settings, error) {
+	s := settings{bucket: 1 << 20, limit: 1 << 16}
+	for _, o := range opts {
+		if o.apply != nil {
+			o.apply(&s)
+		}
+	}
+	switch {
+	case s.bucket < 1:
+		return s, fault.Invalid("ddp: the bucket size is %d; it must be at least 1 element", s.bucket)
+	case math.IsNaN(s.limit) || s.limit < 1e-30 || s.limit > 1e30:
+		return s, fault.Invalid("ddp: the gradient limit is %v; it must be from 1e-30 to 1e30", s.limit)
+	case s.bfloat16 && s.reproducible:
+		return s, fault.Invalid("ddp: bfloat16 is not reproducible, since each rank rounds its own sum; choose one of the two")
+	}
+	return s, nil
+}
+
+func (s settings) String() string {
+	mode := "plain"
+	if s.bfloat16 {
+		mode = "bfloat16"
+	} else if s.reproducible {
+		mode = fmt.Sprint("reproducible up to ", s.limit)
+	}
+	return fmt.Sprintf("buckets of %d, %s", s.bucket, mode)
+}

@@ -6,6 +6,11 @@
 {{- end }}
 {{- end }}
 
+{{/* Whether another pod can drive the ranks: they have no program, and TLS lets them tell who is asking. */}}
+{{- define "rankmesh.drivable" -}}
+{{- if and (eq (include "rankmesh.form" .) "serve") .Values.tls.enabled }}true{{ end }}
+{{- end }}
+
 {{- define "rankmesh.minReplicas" -}}
 {{- $default := ternary 1 (max 1 .Values.replicas) (eq (include "rankmesh.form" .) "serve") }}
 {{- default $default .Values.minReplicas | int }}

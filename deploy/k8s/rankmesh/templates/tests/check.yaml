@@ -1,0 +1,30 @@
+{{- $full := include "rankmesh.fullname" . -}}
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "rankmesh.metadata" (list . "test" "-test") | nindent 2 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  {{- include "rankmesh.podBasics" . | nindent 2 }}
+  automountServiceAccountToken: false
+  restartPolicy: Never
+  {{- include "rankmesh.fields" (list .Values "nodeSelector" "tolerations") | nindent 2 }}
+  containers:
+    - name: test
+      {{- include "rankmesh.image" (list .Values.image .Chart.AppVersion) | nindent 6 }}
+      {{- if include "rankmesh.drivable" . }}
+      command: [rankmesh, check, --all, "{{ $full }}.{{ .Release.Namespace }}.svc:7400"]
+      {{- else }}
+      command: [rankmesh, status]
+      {{- end }}
+      env:
+        {{- include "rankmesh.jobEnv" . | nindent 8 }}
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
+      securityContext: {{ toJson .Values.securityContext }}
+      volumeMounts:
+        {{- include "rankmesh.jobMounts" . | trim | nindent 8 }}
+  volumes:
+    {{- include "rankmesh.jobVolumes" . | trim | nindent 4 }}

@@ -181,3 +181,42 @@ func (j *job) crash(pod, container string) {
 		return nil
 	})
 }
+
+// replaced waits until there are size pods, none of them with one of the old UIDs.
+func (j *job) replaced(old []string, size int) {
+	j.t.Helper()
+	j.await("new pods", func() error {
+		now := j.pods(".metadata.uid")
+		if len(now) != size || slices.ContainsFunc(now, func(uid string) bool { return slices.Contains(old, uid) }) {
+			return fmt.Errorf("have %v after %v", now, old)
+		}
+		return nil
+	})
+}
+
+// borrow gives the values with which another release uses this one's etcd.
+func (j *job) borrow() string {
+	return fmt.Sprintf("etcd.external.endpoints={https://%s-etcd:2379},etcd.external.tls.existingSecret=%[1]s-etcd-tls,"+
+		"etcd.external.tls.serverName=%[1]s-etcd.%s.svc", j.full, j.name)
+}
+
+// completes waits for a Job, and returns the model of the pods that succeeded.
+func (j *job) completes(size int) string {
+	j.t.Helper()
+	j.must("kubectl", "wait", "--for=condition=Complete", "--timeout=-1s", "job/"+j.full)
+	pods := strings.Fields(j.must("kubectl", "get", "pods", j.selector("rank"), "--field-selector=status.phase=Succeeded", "--output=name"))
+	equal(j.t, "pods that succeeded", len(pods), size)
+	return j.model(pods)
+}
+
+// says waits until a pod's program has printed text, and returns all that it printed.
+func (j *job) says(pod, text string) (out string) {
+	j.t.Helper()
+	j.await(fmt.Sprintf("%s to say %q", pod, text), func() (err error) {
+		if out, err = j.try("kubectl", "logs", pod, "--container=program"); !strings.Contains(out, text) {
+			return errors.Join(err, fmt.Errorf("it said %q", out))
+		}
+		return nil
+	})
+	return out
+}

@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
@@ -134,6 +135,17 @@ func (n *namespace) forward(pod, port string) string {
 		n.t.Fatalf("no port-forward to %s: %v", pod, err)
 	}
 	return regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(line)
+}
+
+// secret returns a directory with a Secret's files.
+func (n *namespace) secret(name string) string {
+	dir := n.t.TempDir()
+	for file, data := range decode[map[string][]byte](n.t, n.field("secret/"+name, "{.data}")) {
+		if err := os.WriteFile(filepath.Join(dir, file), data, 0o600); err != nil {
+			n.t.Fatal(err)
+		}
+	}
+	return dir
 }
 
 // describe logs what explains a failure.

@@ -329,10 +329,10 @@ func TestRefusals(t *testing.T) {
 		"checkpoint: {size: 1GB}":                  "size",
 		"rank: {failureTimeout: '-1'}":             "failureTimeout",
 		"etcd: {replicas: 2}":                      "1, 3",
-		"etcd: {replicas: 3, persistence: {enabled: false}}":                      "cannot rejoin",
-		"etcd: {external: {endpoints: [a], user: me}}":                            "go together",
-		"etcd: {external: {tls: {existingSecret: x}}}":                            "no endpoints",
-		"etcd: {external: {endpoints: ['https://a']}}":                            "trusts no authority",
+		"etcd: {replicas: 3, persistence: {enabled: false}}":                    "cannot rejoin",
+		"etcd: {external: {endpoints: [a], user: me}}":                          "go together",
+		"etcd: {external: {tls: {existingSecret: x}}}":                          "no endpoints",
+		"etcd: {external: {endpoints: ['https://a']}}":                          "trusts no authority",
 		"etcd: {external: {endpoints: ['http://a'], tls: {existingSecret: x}}}": "write https://",
 	} {
 		if out, err := template("demo", values); err == nil || !strings.Contains(out, want) {

@@ -164,9 +164,9 @@ ports:
 {{- $restart := list (include "rankmesh.minReplicas" .) .Values.deploymentToken .Values.rank.rules -}}
 metadata:
   labels:
-    {{- merge (include "rankmesh.podLabels" (list . "rank") | fromYaml) .Values.podLabels | toYaml | nindent 4 }}
+    {{- merge (include "rankmesh.podLabels" (list . "rank") | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 4 }}
   annotations:
-    {{- merge (dict "checksum/settings" (toJson $restart | sha256sum)) .Values.podAnnotations | toYaml | nindent 4 }}
+    {{- merge (dict "checksum/settings" (toJson $restart | sha256sum)) (.Values.podAnnotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- include "rankmesh.podBasics" . | nindent 2 }}
   automountServiceAccountToken: {{ .Values.automountServiceAccountToken }}

@@ -1,0 +1,95 @@
+//go:build cluster
+
+package test
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+)
+
+// TestServed follows the default release from one install to the next.
+func TestServed(t *testing.T) {
+	n := newNamespace(t)
+	n.step("install")
+	j := n.install("demo")
+	first := j.world(4, 0)
+	for _, r := range first.Ranks {
+		equal(t, "node of "+r.Name, r.Node, j.field("pod/"+r.Name, "{.spec.nodeName}"))
+	}
+
+	n.step("grpcurl")
+	j.inspect(2)
+
+	n.step("helm test")
+	j.helmTest("ok")
+	j.checkDashboard()
+
+	n.step("upgrade")
+	generated := func() [3]string {
+		return [3]string{
+			j.field("configmap/"+j.full, "{.data.deploymentToken}"),
+			j.field("secret/"+j.full+"-tls", `{.data.tls\.crt}`),
+			j.field("secret/"+j.full+"-etcd-tls", `{.data.tls\.crt}`),
+		}
+	}
+	before := generated()
+	j.upgrade("replicas=2")
+	j.world(2, first.Epoch)
+	equal(t, "the token and certificates are kept", generated() == before, true)
+	if _, err := j.try("helm", j.upgradeArgs("etcd.replicas=3")...); err == nil || !strings.Contains(err.Error(), "cannot change") {
+		t.Errorf("resizing etcd: got %v, want a refusal", err)
+	}
+
+	n.step("uninstall, and install again at once")
+	old := j.pods(".metadata.uid")
+	j.must("helm", "uninstall", j.release)
+	j = n.install("demo", "replicas=3")
+	j.replaced(old, 3)
+	equal(t, "epoch", j.world(3, 0).Epoch, 1)
+	for i, value := range generated() {
+		equal(t, "a new token and certificates", value != before[i], true)
+	}
+	j.helmTest("ok")
+	n.step("done")
+}
+
+func (j *job) helmTest(want string) {
+	j.t.Helper()
+	j.must("helm", "test", j.release)
+	if out := j.must("kubectl", "logs", j.full+"-test"); !strings.Contains(out, want) {
+		j.t.Errorf("helm test printed %q, want %q", out, want)
+	}
+}
+
+// inspect asks one of four ranks through a port-forward: as NOTES.txt does, and then with TLS.
+func (j *job) inspect(rank int) {
+	const health, topology = "grpc.health.v1.Health/Check", "rankmesh.v1.InspectService/GetTopology"
+	dir := j.secret(j.full + "-tls")
+	ca := []string{"-cacert", dir + "/ca.crt"}
+	for _, how := range [][]string{
+		{"-plaintext", j.forward(j.pod(rank), "7401")},
+		append(ca, "-cert", dir+"/tls.crt", "-key", dir+"/tls.key", j.forward(j.pod(rank), "7400")),
+	} {
+		equal(j.t, "health", decode[struct{ Status string }](j.t, j.must("grpcurl", append(how, health)...)).Status, "SERVING")
+		got := decode[struct {
+			Rank    int
+			Members []struct{ Name string }
+		}](j.t, j.must("grpcurl", append(how, topology)...))
+		equal(j.t, "rank", got.Rank, rank)
+		equal(j.t, "members", len(got.Members), 4)
+	}
+	if _, err := j.try("grpcurl", append(ca, "-connect-timeout", "2", j.forward(j.pod(rank), "7400"), topology)...); err == nil {
+		j.t.Error("the rank answered a client without a certificate")
+	}
+}
+
+// checkDashboard checks that a rank exports every metric that the dashboard draws.
+func (j *job) checkDashboard() {
+	metrics := j.must("kubectl", "get", "--raw", "/api/v1/namespaces/"+j.name+"/pods/"+j.pod(2)+":7402/proxy/metrics")
+	for _, name := range regexp.MustCompile(`rankmesh_\w+`).FindAllString(read(j.t, chart+"/dashboards/rankmesh.json"), -1) {
+		if !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(metrics) {
+			j.t.Errorf("the dashboard draws %s, which the rank does not export", name)
+		}
+	}
+}

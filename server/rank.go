@@ -124,6 +124,7 @@ func (r *Rank) start(ctx context.Context) error {
 		return err
 	}
 	job.Self, job.Agreement = r.self, agreement
+	job.Idle = r.cfg.Services != nil
 	job.Probe = func(ctx context.Context, m membership.Member) membership.Presence {
 		return link.Identify(ctx, m, r.dialling)
 	}

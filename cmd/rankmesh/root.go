@@ -20,6 +20,7 @@ func newRootCommand() *cobra.Command {
 		newStatusCommand(),
 		newAlgosCommand(),
 		newExplainCommand(),
+		newServeCommand(),
 		newVersionCommand(),
 	)
 	return root

@@ -1,0 +1,26 @@
+package server
+
+import (
+	"log/slog"
+	"time"
+)
+
+// These serve a rank that outlives the programs that drive it.
+
+// Leave ends the rank's part in the epoch as Close does, but keeps the rank in
+// the job: Reform may follow.
+func (c *Comm) Leave() error { return c.epoch.leave() }
+
+// FailureTimeout returns how long a peer may be silent.
+func (r *Rank) FailureTimeout() time.Duration { return r.cfg.FailureTimeout }
+
+// Logger returns the rank's logger.
+func (r *Rank) Logger() *slog.Logger { return r.cfg.Logger }
+
+// SetIdle says whether the rank lacks a program to make its calls. Ranks that
+// have work to do go on without an idle one. A rank with Services starts idle.
+func (r *Rank) SetIdle(idle bool) {
+	if r.session != nil {
+		r.session.SetIdle(idle)
+	}
+}

@@ -17,6 +17,7 @@ func newRootCommand() *cobra.Command {
 		newRunCommand(),
 		newKeeperCommand(),
 		newEtcdCommand(),
+		newBenchCommand(),
 		newStatusCommand(),
 		newAlgosCommand(),
 		newExplainCommand(),

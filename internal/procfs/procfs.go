@@ -11,16 +11,7 @@ import (
 
 // Memory returns a size from /proc/PID/status, such as "VmRSS", in bytes.
 func Memory(pid int, field string) (int, error) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	if err != nil {
-		return 0, err
-	}
-	_, rest, _ := strings.Cut(string(status), "\n"+field+":")
-	var kib int
-	if _, err := fmt.Sscan(rest, &kib); err != nil {
-		return 0, fmt.Errorf("process %d has no %s", pid, field)
-	}
-	return kib << 10, nil
+	return size(fmt.Sprintf("/proc/%d/status", pid), field)
 }
 
 // CPU returns the time that the process's living threads have run for. Unlike
@@ -49,4 +40,20 @@ func CPU(pid int) (time.Duration, error) {
 func Descriptors(pid int) (int, error) {
 	open, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
 	return len(open), err
+}
+
+// TotalMemory returns the size of the machine's memory, in bytes.
+func TotalMemory() (int, error) { return size("/proc/meminfo", "MemTotal") }
+
+func size(file, field string) (int, error) {
+	text, err := os.ReadFile(file)
+	if err != nil {
+		return 0, err
+	}
+	_, rest, _ := strings.Cut(string(text), field+":")
+	var kib int
+	if _, err := fmt.Sscan(rest, &kib); err != nil {
+		return 0, fmt.Errorf("%s has no %s", file, field)
+	}
+	return kib << 10, nil
 }

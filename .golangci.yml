@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [system, long]
+  build-tags: [system, long, cluster]
   timeout: 8m
 
 linters:

@@ -39,7 +39,7 @@ test-neon: ## test the NEON kernels under qemu-user
 
 vet: ## run go vet on all code
 	go vet ./...
-	for module in $(MODULES); do go vet -C $$module -tags system,long ./...; done
+	for module in $(MODULES); do go vet -C $$module -tags system,long,cluster ./...; done
 
 lint: tools ## lint the Go, protobuf, Python and shell code, and check the imports' direction
 	for module in $(MODULES); do (cd $$module && golangci-lint run --allow-parallel-runners); done
@@ -66,6 +66,9 @@ baselines: tools ## make today's Go API and protocol the ones to stay compatible
 	apicheck -w api/baseline
 	buf build --exclude-source-info -o api/baseline/proto.binpb
 
+test-kubernetes: tools ## test the chart on a throwaway cluster (needs root)
+	deploy/k8s/test/ci
+
 cross: ## compile every package for every platform
 	for p in $(PLATFORMS); do CGO_ENABLED=0 GOOS=$${p%/*} GOARCH=$${p#*/} go build -trimpath ./...; done
 
@@ -74,6 +77,15 @@ dist: ## write the release archives to dist/
 
 check-release: dist tools ## run a job from an archive and from `go install`
 	tools/check-release
+
+image: ## build the container image, named $(IMAGE) or rankmesh:dev
+	deploy/build-image $(or $(IMAGE),rankmesh:dev)
+
+chart: tools ## lint the Helm chart and test what it renders
+	deploy/k8s/test/lint
+
+cluster-test: tools ## test the chart on the cluster that kubectl points at
+	deploy/k8s/test/run
 
 tools: ## install the pinned tools
 	@tools/install $(TOOLS)

@@ -9,7 +9,7 @@
 //	loop BYTES         reduce for ever, reforming after failures; report the first sum in each world
 //	reform             open the next epoch
 //	compute DURATION   keep every thread busy
-//	train              take elastic steps, obeying "usage" and "finish" meanwhile
+//	train              take elastic steps, obeying "usage" and "finish" meanwhile; then exit
 //	close              leave the job
 //	exit               exit, with 1 if the last command failed
 package main
@@ -60,6 +60,9 @@ func main() {
 			r.reportFailure(err)
 		} else {
 			r.report(testbed.Event{What: outcome})
+		}
+		if verb == "train" {
+			break
 		}
 	}
 	os.Exit(status)

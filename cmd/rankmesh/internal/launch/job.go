@@ -103,6 +103,11 @@ func (j *Job) environment(i int, etcd string) []string {
 		"RANKMESH_LISTEN="+net.JoinHostPort("127.0.0.1", strconv.Itoa(port)),
 		"RANKMESH_ADVERTISE=127.0.0.1",
 	)
+	if j.Restart {
+		// A replacement that comes too late then learns that the job has finished.
+		// Any value will do, as this etcd holds no other deployment.
+		env = append(env, "RANKMESH_DEPLOYMENT=run")
+	}
 	if os.Getenv("GOMAXPROCS") == "" {
 		env = append(env, "GOMAXPROCS="+strconv.Itoa(max(1, runtime.GOMAXPROCS(0)/j.Size)))
 	}

@@ -90,6 +90,7 @@ func (c *Config) read(r *settings.Reader) {
 		}
 		c.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
 	}
+	r.Logger = c.Logger
 }
 
 func (c *Config) readCredentials(r *settings.Reader) {
@@ -110,7 +111,6 @@ func (c *Config) readCredentials(r *settings.Reader) {
 	case files.Cert == "" || files.CA == "":
 		r.Conflict("TLS between ranks is mutual: set all of RANKMESH_TLS_CERT, RANKMESH_TLS_KEY and RANKMESH_TLS_CA")
 	default:
-		c.certs.SetLogger(c.Logger)
 		if err := c.certs.CheckRank(); err != nil {
 			r.Refuse("TLS_CERT", files.Cert, err.Error())
 		}
@@ -174,7 +174,7 @@ func (c Config) host(wrap func(credentials.TransportCredentials) credentials.Tra
 		Listen: c.Listen, Socket: c.Socket, HealthListen: c.HealthListen,
 		MetricsListen: c.MetricsListen, Registerer: c.Metrics,
 		TLS: c.certs, TokenFile: c.TokenFile,
-		Wrap: wrap, Tuning: tuning, Logger: c.Logger,
+		Wrap: wrap, Tuning: tuning, Limits: rpc.LimitsFor(c.Size), Logger: c.Logger,
 	})
 	if err == nil && c.Services != nil {
 		c.Services(h.Registrar())

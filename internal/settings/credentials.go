@@ -29,6 +29,8 @@ func (r *Reader) load(files certs.Files, group string) *certs.Source {
 	source, err := certs.Load(files)
 	if err != nil {
 		r.Conflict(Prefix + group + "_" + err.Part + ": " + err.Error())
+	} else if r.Logger != nil {
+		source.SetLogger(r.Logger)
 	}
 	return source
 }

@@ -2,6 +2,7 @@ package settings
 
 import (
 	"fmt"
+	"log/slog"
 	"os"
 	"strings"
 
@@ -16,6 +17,8 @@ const Prefix = "RANKMESH_"
 type Reader struct {
 	// NoEnvironment makes every variable read as unset.
 	NoEnvironment bool
+	// Logger, if set, hears later of TLS files that have become unusable.
+	Logger *slog.Logger
 
 	refusals []string
 

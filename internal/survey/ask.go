@@ -122,7 +122,7 @@ func (s Surveyor) explain(err error, creds credentials.TransportCredentials) (ca
 		return "connection refused", false
 	case code == codes.Unauthenticated, code == codes.PermissionDenied:
 		return message, true
-	case has("tls: "):
+	case has("tls: "), has("x509: "):
 		return message + "; check RANKMESH_TLS_CERT, _KEY and _CA", true
 	case creds.Info().SecurityProtocol != "tls" && (has("server preface") || has("broken pipe") || has("connection reset")):
 		return "it hung up; if it uses TLS, set RANKMESH_TLS_CERT, _KEY and _CA, or ask its health port", true

@@ -86,7 +86,8 @@ func (g *gate) serverOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
 		grpc.Creds(g.credentials()),
 		grpc.InTapHandle(g.screen),
-		grpc.ChainStreamInterceptor(watchWelcome),
+		grpc.ChainUnaryInterceptor(meterUnary),
+		grpc.ChainStreamInterceptor(meterStream, watchWelcome),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.MaxConcurrentStreams(maxStreams),
@@ -123,6 +124,11 @@ func (g *gate) screen(ctx context.Context, info *tap.Info) (context.Context, err
 	if proven {
 		c.trust()
 		return ctx, nil
+	}
+	if int(c.unread.Load()) > g.limits.Unread {
+		const detail = "too many unread replies on a connection that has not authenticated"
+		c.drop("bytes", detail)
+		return nil, status.Error(codes.ResourceExhausted, detail)
 	}
 	if int(c.streams.Load()) >= g.limits.Streams {
 		c.refused("streams", "too many open calls")

@@ -22,14 +22,19 @@ type Limits struct {
 	Streams int
 	// Bytes is the most that one may send in its life.
 	Bytes int
+	// Unread is the most bytes of replies that one may leave unread.
+	Unread int
 	// Silence is how long one may go without starting a call.
 	Silence time.Duration
 
 	_ struct{}
 }
 
-// DefaultLimits are the limits in docs/security.md.
-var DefaultLimits = Limits{Strangers: 256, Streams: 16, Bytes: 256 << 10, Silence: 20 * time.Second}
+// LimitsFor returns the limits in docs/security.md for a job of that size. All
+// its ranks may dial and probe at once, and are strangers until their hello.
+func LimitsFor(size int) Limits {
+	return Limits{Strangers: 256 + 2*size, Streams: 16, Bytes: 64 << 10, Unread: 256 << 10, Silence: 20 * time.Second}
+}
 
 // Limits on every caller.
 const (
@@ -63,6 +68,7 @@ type caller struct {
 	linked   atomic.Bool
 	streams  atomic.Int32
 	watchers atomic.Int32
+	unread   atomic.Int64
 	silence  *time.Timer // guarded by gate.mu
 }
 

@@ -98,31 +98,3 @@ func (m metering) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo,
 	}
 	return &meter{Conn: conn, caller: c, left: c.gate.limits.Bytes}, info, nil
 }
-
-// A meter ends a stranger's connection once it has sent its allowance. The
-// flow-control windows are sized for chunks and would let it park megabytes.
-type meter struct {
-	net.Conn
-	caller *caller
-	left   int
-}
-
-var errAllowance = errors.New("too many bytes from a connection that has not authenticated")
-
-func (m *meter) Read(p []byte) (int, error) {
-	if m.caller.trusted.Load() {
-		return m.Conn.Read(p)
-	}
-	if m.left == 0 {
-		m.caller.drop("bytes", errAllowance.Error())
-		return 0, errAllowance
-	}
-	n, err := m.Conn.Read(p[:min(len(p), m.left)])
-	m.left -= n
-	return n, err
-}
-
-func (m *meter) Close() error {
-	m.caller.leave()
-	return m.Conn.Close()
-}

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"log/slog"
 	"net"
@@ -29,7 +30,7 @@ const (
 	peerRPC = rankmeshv1.PeerService_Identify_FullMethodName
 )
 
-// echo stands in for a service. It panics when asked to.
+// echo stands in for a service. It panics, or says much, when asked to.
 func echo(name string) *grpc.ServiceDesc {
 	return &grpc.ServiceDesc{ServiceName: name, Streams: []grpc.StreamDesc{{
 		StreamName: "Echo", ServerStreams: true,
@@ -38,8 +39,11 @@ func echo(name string) *grpc.ServiceDesc {
 			if err := stream.RecvMsg(m); err != nil {
 				return err
 			}
-			if string(m.GetValue()) == "panic" {
+			switch string(m.GetValue()) {
+			case "panic":
 				panic("private detail")
+			case "much":
+				m.Value = make([]byte, 1<<20)
 			}
 			return stream.SendMsg(m)
 		},
@@ -100,6 +104,7 @@ func serve(t *testing.T, opts Options) (*Host, *logBuffer) {
 	t.Helper()
 	log := new(logBuffer)
 	opts.Listen, opts.Logger = "127.0.0.1:0", slog.New(slog.NewTextHandler(log, nil))
+	opts.Limits = cmp.Or(opts.Limits, LimitsFor(1))
 	h, err := Listen(opts)
 	must(t, err)
 	t.Cleanup(h.Close)
@@ -119,7 +124,7 @@ func dial(t *testing.T, addr net.Addr, creds credentials.TransportCredentials) *
 	if addr.Network() == "unix" {
 		target = "unix:" + addr.String()
 	}
-	conn, err := grpc.NewClient(target, grpc.WithTransportCredentials(creds))
+	conn, err := grpc.NewClient(target, grpc.WithTransportCredentials(creds), grpc.WithStaticStreamWindowSize(64<<10))
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn

@@ -28,7 +28,7 @@ const (
 	Readiness = "readiness"
 )
 
-// Options configures a Host. Only Listen and Logger are required.
+// Options configures a Host. Only Listen, Limits and Logger are required.
 type Options struct {
 	// Listen is the rank's address. Socket, a path, serves the same without TLS.
 	Listen, Socket string
@@ -47,8 +47,7 @@ type Options struct {
 	Wrap func(credentials.TransportCredentials) credentials.TransportCredentials
 	// Tuning overrides the defaults of the server on Listen and Socket.
 	Tuning []grpc.ServerOption
-	// Limits replaces DefaultLimits.
-	Limits *Limits
+	Limits Limits
 	Logger *slog.Logger
 
 	_ struct{}
@@ -80,9 +79,6 @@ type port struct {
 
 // Listen binds the ports. Nothing answers until Serve.
 func Listen(opts Options) (*Host, error) {
-	if opts.Limits == nil {
-		opts.Limits = &DefaultLimits
-	}
 	h := &Host{opts: opts, health: health.NewServer()}
 	h.health.SetServingStatus(Liveness, grpc_health_v1.HealthCheckResponse_SERVING)
 	h.SetReady(false)
@@ -234,7 +230,7 @@ func (h *Host) Close() {
 }
 
 func (h *Host) newGate(p policy) *gate {
-	g := &gate{limits: *h.opts.Limits, refusals: h.refusals, policy: p, security: insecure.NewCredentials()}
+	g := &gate{limits: h.opts.Limits, refusals: h.refusals, policy: p, security: insecure.NewCredentials()}
 	h.gates = append(h.gates, g)
 	return g
 }

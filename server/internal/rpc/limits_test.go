@@ -10,16 +10,18 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-func limited(edit func(*Limits)) *Limits {
-	limits := DefaultLimits
+func limited(edit func(*Limits)) Limits {
+	limits := LimitsFor(1)
 	limits.Silence = time.Hour
 	edit(&limits)
-	return &limits
+	return limits
 }
 
 func wantClosed(t *testing.T, conn net.Conn) {
@@ -89,6 +91,22 @@ func TestStreamsAndBytes(t *testing.T) {
 		t.Errorf("the log has %s", log)
 	}
 	wantCode(t, "driver's large message", call(t.Context(), dial(t, h.Addr(), nil), drive, make([]byte, maxMessageBytes)), codes.ResourceExhausted)
+}
+
+func TestUnreadReplies(t *testing.T) {
+	h, _ := serve(t, Options{Limits: limited(func(l *Limits) { l.Unread = 64 << 10 })})
+	conn := dial(t, h.Addr(), nil)
+	stream, err := conn.NewStream(t.Context(), &grpc.StreamDesc{ServerStreams: true}, inspect)
+	must(t, err)
+	must(t, stream.SendMsg(wrapperspb.Bytes([]byte("much"))))
+	_, err = stream.Header()
+	must(t, err)
+	wantCode(t, "a call behind an unread megabyte", call(t.Context(), conn, check, nil), codes.Unavailable)
+
+	reader := dial(t, h.Addr(), nil)
+	for range 3 {
+		must(t, call(t.Context(), reader, inspect, []byte("much")))
+	}
 }
 
 func TestCloseDoesNotWaitForSilentConnections(t *testing.T) {

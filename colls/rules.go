@@ -1,6 +1,7 @@
 package colls
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -60,7 +61,7 @@ func (r *Rules) add(rule Rule) error {
 		return errors.New("a limit is negative; use zero for no limit")
 	case !within(rule.MinRanks, 0, rule.MaxRanks), !within(rule.MinBytes, 0, rule.MaxBytes):
 		return errors.New("a range ends before it begins; put the lower limit first")
-	case !collective.Measured && rule.MinBytes+rule.MaxBytes != 0:
+	case !collective.Measured && max(rule.MinBytes, rule.MaxBytes) > 0:
 		return fmt.Errorf("the ranks of %s share no size to choose by; use * for the bytes", rule.Kind)
 	case a == nil:
 		rule.Algorithm = algo.Default
@@ -74,8 +75,8 @@ func (r *Rules) add(rule Rule) error {
 // Force returns rules in which the choices, such as "allreduce=rab2,alltoall=bruck",
 // come before those of r.
 func (r *Rules) Force(choices string) (*Rules, error) {
-	forced := new(Rules)
 	spaced := strings.NewReplacer(",", " ", ";", " ", "=", " = ", ":", " = ").Replace(settings.Trim(choices))
+	var list []Rule
 	for words := strings.Fields(spaced); len(words) > 0; words = words[3:] {
 		if len(words) < 3 || words[1] != "=" {
 			return nil, fault.Invalid("cannot read %.80q; write collective=algorithm pairs, such as allreduce=rab2,alltoall=bruck", choices)
@@ -84,15 +85,20 @@ func (r *Rules) Force(choices string) (*Rules, error) {
 		if err != nil {
 			return nil, err
 		}
-		if slices.ContainsFunc(forced.rules, func(rule Rule) bool { return rule.Kind == kind }) {
+		if slices.ContainsFunc(list, func(rule Rule) bool { return rule.Kind == kind }) {
 			return nil, fault.Invalid("%s is given two algorithms; keep one", kind)
 		}
-		if err := forced.add(Rule{Kind: kind, Algorithm: words[2]}); err != nil {
+		list = append(list, Rule{Kind: kind, Algorithm: words[2]})
+	}
+	slices.SortFunc(list, func(a, b Rule) int { return cmp.Compare(a.Kind, b.Kind) }) // for the digest
+	if r != nil {
+		list = append(list, r.rules...)
+	}
+	forced := new(Rules)
+	for _, rule := range list {
+		if err := forced.add(rule); err != nil {
 			return nil, err
 		}
-	}
-	if r != nil {
-		forced.rules, forced.algorithms = append(forced.rules, r.rules...), append(forced.algorithms, r.algorithms...)
 	}
 	return forced, nil
 }

@@ -120,7 +120,6 @@ func doublingAlltoall(b *builder) {
 	for to, slot := range row(b.Rank) {
 		b.slots[slot] = b.slots[b.outgoing(to)]
 	}
-	b.parts = first + p*p // a part per slot, so that the search for free scratch stays short
 	b.everyone().owning(row).double()
 	for from := range p {
 		b.slots[from] = b.slots[first+from*p+b.Rank]

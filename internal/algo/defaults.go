@@ -40,8 +40,8 @@ const (
 var defaults = map[*Collective][]Threshold{
 	barrier: {{always, 0, 0, "dissemination"}},
 	bcast: {
-		{clustered, 0, 64 * kib, "node_tree"},
-		{clustered, 64, 0, "node_aware"},
+		{clustered, 0, 256 * kib, "node_tree"},
+		{clustered, 16, 0, "node_aware"},
 		{clustered, 0, 0, "node_scatter"},
 		{always, 0, 256 * kib, "binomial"},
 		{always, 8, 0, "chain"},
@@ -82,8 +82,9 @@ var defaults = map[*Collective][]Threshold{
 	allgatherv: allgatherDefaults,
 	alltoall: {
 		{always, 12, 0, "linear"},
-		{always, 0, 32 * kib, "bruck"},
+		{always, 0, 16 * kib, "bruck"},
 		{always, 32, 0, "linear"},
+		{always, 0, 256 * kib, "bruck"},
 		{always, 0, 0, "windowed"},
 	},
 	alltoallv: {

@@ -117,7 +117,7 @@ func duration(seconds float64) string {
 func size(bytes float64) string {
 	unit := "B"
 	for _, larger := range []string{"KiB", "MiB", "GiB", "TiB"} {
-		if bytes >= 1024 {
+		if bytes >= 1023.5 {
 			bytes, unit = bytes/1024, larger
 		}
 	}

@@ -1,0 +1,58 @@
+package conformance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/rankmesh/rankmesh/client"
+)
+
+// ask makes a call on topologies or communicators.
+func (r run) ask(ctx context.Context, c *client.Comm) (got answer, err error) {
+	switch p := r.part; r.vector.Call {
+	case "dims_create":
+		if got.Dims, err = client.DimsCreate(p.Nodes, p.Dims); errors.Is(err, client.ErrInvalidArgument) {
+			return answer{Error: true}, nil
+		}
+	case "cart_coords":
+		got.Coords, err = c.CartCoords(c.Rank())
+	case "cart_rank":
+		got.Rank, err = c.CartRank(p.Coords)
+	case "cart_shift":
+		got.Source, got.Dest, err = c.CartShift(p.Direction, p.Disp)
+	case "cart_sub":
+		if c, err = c.CartSub(ctx, p.Remain); err == nil {
+			got, err = r.describe(ctx, c)
+		}
+	case "comm_split":
+		if c, err = c.Split(ctx, p.Color, p.Key); err == nil {
+			got, err = r.describe(ctx, c)
+		}
+	default:
+		err = fmt.Errorf("unknown call %q", r.vector.Call)
+	}
+	return got, err
+}
+
+// describe finds a child's members by using it, and then closes it.
+func (r run) describe(ctx context.Context, child *client.Comm) (got answer, err error) {
+	defer func() { err = errors.Join(err, child.Close()) }()
+	got = answer{Rank: child.Rank(), Members: make([]int, child.Size())}
+	if child == nil {
+		return got, nil
+	}
+	if err := client.Allgather(ctx, child, []int{r.world.Rank()}, got.Members); err != nil {
+		return got, err
+	}
+	everyone := r.world.Members()
+	if !slices.EqualFunc(child.Members(), got.Members, func(m client.Member, rank int) bool { return m == everyone[rank] }) {
+		return got, fmt.Errorf("the members %v are not world ranks %v", child.Members(), got.Members)
+	}
+	if r.vector.Topology != nil {
+		got.Dims, got.Periods = child.CartDims()
+		got.Coords, err = child.CartCoords(child.Rank())
+	}
+	return got, err
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/settings"
 	"github.com/rankmesh/rankmesh/server"
 )
 
@@ -12,11 +13,17 @@ import (
 // newcomer in. ctx bounds the joining only. With nothing configured at all the
 // world has one rank and needs no etcd. Leave the job with [Comm.Close].
 //
+// If RANKMESH_TARGET is set, Join drives the served rank there instead, as
+// [Dial] does. Of cfg it then uses only TLS, TokenFile, Logger and Debug.
+//
 // A configuration that is incomplete or contradictory gives [ErrInvalidArgument],
 // and a job that is already over gives [ErrFinished].
 func Join(ctx context.Context, cfg Config) (*Comm, error) {
 	if ctx == nil {
 		return nil, errNilContext()
+	}
+	if new(settings.Reader).Get("TARGET") != "" {
+		return dialer{tls: cfg.TLS, tokenFile: cfg.TokenFile, logger: cfg.Logger, debug: cfg.Debug}.dial(ctx, "")
 	}
 	world, err := server.Join(ctx, cfg.server())
 	if err != nil {

@@ -8,12 +8,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/rankmesh/rankmesh/internal/drive"
 	"github.com/rankmesh/rankmesh/internal/service"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
-
-// servedPort is where a served rank listens unless a variable says otherwise.
-const servedPort = "7400"
 
 func newServeCommand() *cobra.Command {
 	return &cobra.Command{
@@ -22,7 +20,7 @@ func newServeCommand() *cobra.Command {
 		Long: `Serve joins the job that the RANKMESH_* variables describe, and serves
 rankmesh.v1.CollectiveService on RANKMESH_LISTEN, and on the Unix socket
 RANKMESH_SOCKET if that is set. With no variables it is a world of one on
-localhost:` + servedPort + `. On SIGTERM or SIGINT it leaves the job and exits.`,
+localhost:` + drive.DefaultPort + `. On SIGTERM or SIGINT it leaves the job and exits.`,
 		Example: `  rankmesh serve
   RANKMESH_JOB=demo RANKMESH_ETCD=localhost:2379 RANKMESH_SIZE=2 RANKMESH_NAME=a RANKMESH_LISTEN=7400 rankmesh serve`,
 		Args: cobra.NoArgs,
@@ -43,7 +41,7 @@ func serve(cmd *cobra.Command, _ []string) error {
 	logger := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
 	cfg.Rank.Logger = logger
 	if variables.Get("LISTEN") == "" && variables.Get("ETCD") == "" {
-		cfg.Rank.Listen = "127.0.0.1:" + servedPort
+		cfg.Rank.Listen = "127.0.0.1:" + drive.DefaultPort
 	}
 
 	rank, err := service.Start(ctx, cfg)

@@ -2,9 +2,11 @@ package drive
 
 import (
 	"math"
+	"slices"
 	"sync"
 
 	"github.com/rankmesh/rankmesh/colls"
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/plan"
 )
 
@@ -22,6 +24,51 @@ func (c Checker) Check(call *colls.Call) error {
 	defer tasks.Put(t)
 	defer t.Release()
 	return c.planner.Prepare(call, t)
+}
+
+// Collective packs a checked call of the given rank for the wire. What it
+// returns keeps the call's buffers, and nothing else of it.
+func Collective(k *colls.Call, rank int, t *colls.Topology) *Call {
+	r := &pb.DriveRequest_Collective{
+		Kind: pb.CollectiveKind(k.Kind), Type: ElementType(k.Type), Op: k.Op.String(), Root: int64(k.Root),
+		Algorithm: Text(k.Algorithm), Label: k.Label,
+	}
+	c := &Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Collective_{Collective: r}}}
+	sends, receives := Uses(k.Kind, rank, k.Root)
+	sendLayout, recvLayout := Layouts(k.Kind)
+	size := k.Type.Size()
+	switch {
+	case !sends:
+	case k.Kind == colls.Bcast:
+		c.Send = Whole(k.Recv)
+	case sendLayout:
+		c.Send, r.SendCounts = Cut(k.Send, k.SendLayout, size, nil), Ints[int64](k.SendLayout.Counts)
+	default:
+		c.Send = Whole(k.Send)
+	}
+
+	var sources []int
+	if Neighborly(k.Kind) {
+		sources = t.Sources()
+	}
+	switch {
+	case !receives, Neighborly(k.Kind) && len(sources) == 0:
+	case recvLayout:
+		c.Recv, r.ReceiveCounts = Cut(k.Recv, k.RecvLayout, size, sources), Ints[int64](k.RecvLayout.Counts)
+	case k.Kind == colls.ReduceScatter: // in place, the result goes to the front
+		c.Recv, r.ReceiveCounts = Whole(k.Recv[:k.RecvLayout.Counts[rank]*size]), Ints[int64](k.RecvLayout.Counts)
+	case sources != nil:
+		c.Recv = Cut(k.Recv, colls.Layout{Counts: slices.Repeat([]int{len(k.Recv) / len(sources)}, len(sources))}, 1, sources)
+	default:
+		c.Recv = Whole(k.Recv)
+	}
+	r.SendBytes, r.ReceiveBytes = c.Send.len(), c.Recv.len()
+	return c
+}
+
+// ElementType returns a type as it travels.
+func ElementType(t colls.Type) *pb.ElementType {
+	return &pb.ElementType{Name: t.String(), Size: uint32(t.Size())}
 }
 
 // Uses reports whether a rank has data to send in a collective, and whether it

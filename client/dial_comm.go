@@ -1,0 +1,168 @@
+package client
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+
+	"github.com/rankmesh/rankmesh/colls"
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/drive"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/server"
+)
+
+// remote is the backend of a served rank.
+type remote struct {
+	*driver
+	described *pb.DriveResponse_Communicator
+	members   []membership.Member
+	topology  *colls.Topology
+	checker   drive.Checker
+	worldRank int
+}
+
+func (d *driver) newRemote(described *pb.DriveResponse_Communicator) (*remote, error) {
+	r := &remote{driver: d, described: described, members: drive.Members(described)}
+	var err error
+	if r.topology, err = drive.Topology(described); err != nil {
+		return nil, err
+	}
+	if r.Rank() < 0 || r.Rank() >= r.Size() {
+		return nil, fault.New(ErrMismatch, "the served rank says that it is rank %d of %d; give it and this program one version", r.Rank(), r.Size())
+	}
+	r.checker = drive.NewChecker(colls.Place{Rank: r.Rank(), Size: r.Size(), Topology: r.topology})
+	return r, nil
+}
+
+func (r *remote) Rank() int                    { return int(r.described.GetRank()) }
+func (r *remote) Size() int                    { return len(r.members) }
+func (r *remote) Epoch() int64                 { return r.described.GetEpoch() }
+func (r *remote) Members() []membership.Member { return slices.Clone(r.members) }
+func (r *remote) Topology() *colls.Topology    { return r.topology }
+func (r *remote) Verdict() membership.Verdict  { return drive.Verdict(r.described) }
+func (r *remote) Logger() *slog.Logger         { return r.dialer.logger }
+func (r *remote) Debug() bool                  { return r.dialer.debug }
+func (r *remote) Wanted() bool                 { return r.session.Wanted() }
+
+// do makes a call on the communicator.
+func (r *remote) do(ctx context.Context, c *drive.Call) error {
+	c.Request.Communicator = r.described.GetHandle()
+	return r.session.Do(ctx, c)
+}
+
+// gaveUp ends the epoch if ctx has ended, as a rank in this process would. Left
+// to the served rank, the call might win the race with its cancellation.
+func (r *remote) gaveUp(ctx context.Context, call string) error {
+	if ctx.Err() == nil {
+		return nil
+	}
+	r.Abort(ErrAborted, "gave up on "+call+": "+context.Cause(ctx).Error())
+	return &Error{Class: ctx.Err(), Call: call, Epoch: r.Epoch(), Rank: r.worldRank, Name: r.members[r.Rank()].Name}
+}
+
+// prepare checks a call here, where the caller's buffers and layouts are, so
+// that a refusal costs no round trip.
+func (r *remote) prepare(ctx context.Context, call *colls.Call) (*drive.Call, error) {
+	if err := r.checker.Check(call); err != nil {
+		return nil, err
+	}
+	if name := call.Op.String(); name != "" {
+		if builtin, err := colls.ParseOp(name); err != nil || builtin != call.Op {
+			return nil, fault.Invalid("operator %q is a function of this program, which a served rank cannot run; use a built-in one, or Join", name)
+		}
+	}
+	if err := r.gaveUp(ctx, call.Kind.String()); err != nil {
+		return nil, err
+	}
+	c := drive.Collective(call, r.Rank(), r.topology)
+	c.Request.Communicator = r.described.GetHandle()
+	return c, nil
+}
+
+func (r *remote) Do(ctx context.Context, call *colls.Call) error {
+	c, err := r.prepare(ctx, call)
+	if err != nil {
+		return err
+	}
+	return r.session.Do(ctx, c)
+}
+
+func (r *remote) start(ctx context.Context, call *colls.Call) pending {
+	c, err := r.prepare(ctx, call)
+	if err != nil {
+		return finished{err}
+	}
+	r.session.Start(ctx, c)
+	return c
+}
+
+func (r *remote) Send(ctx context.Context, m server.Message) error {
+	if err := r.gaveUp(ctx, "send"); err != nil {
+		return err
+	}
+	send := &pb.DriveRequest_Send{Destination: int64(m.Peer), Tag: int64(m.Tag), Type: drive.ElementType(m.Type), SendBytes: uint64(len(m.Data))}
+	return r.do(ctx, &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Send_{Send: send}}, Send: drive.Whole(m.Data), Posted: m.Posted})
+}
+
+func (r *remote) Recv(ctx context.Context, m server.Message) (server.Envelope, error) {
+	if err := r.gaveUp(ctx, "recv"); err != nil {
+		return server.Envelope{}, err
+	}
+	receive := &pb.DriveRequest_Receive{Source: int64(m.Peer), Tag: int64(m.Tag), Type: drive.ElementType(m.Type), ReceiveBytes: uint64(len(m.Data))}
+	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Receive_{Receive: receive}}, Recv: drive.Whole(m.Data), Posted: m.Posted}
+	if err := r.do(ctx, c); err != nil {
+		return server.Envelope{}, err
+	}
+	return server.Envelope{Source: int(c.Result.GetSource()), Tag: int(c.Result.GetTag()), Count: int(c.Result.GetDataBytes()) / m.Type.Size()}, nil
+}
+
+func (r *remote) derive(ctx context.Context, name string, d *pb.DriveRequest_Derive) (backend, error) {
+	if err := r.gaveUp(ctx, name); err != nil {
+		return nil, err
+	}
+	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Derive_{Derive: d}}}
+	if err := r.do(ctx, c); err != nil || c.Result.GetCommunicator() == nil {
+		return nil, err
+	}
+	child, err := r.newRemote(c.Result.GetCommunicator())
+	if err != nil {
+		return nil, err
+	}
+	child.worldRank = r.worldRank
+	return child, nil
+}
+
+func (r *remote) split(ctx context.Context, color, key int) (backend, error) {
+	shape := &pb.DriveRequest_Split{Color: int64(color), Key: int64(key)}
+	return r.derive(ctx, "split", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Split{Split: shape}})
+}
+
+func (r *remote) dup(ctx context.Context) (backend, error) {
+	return r.derive(ctx, "dup", new(pb.DriveRequest_Derive))
+}
+
+func (r *remote) cart(ctx context.Context, dims []int, periods []bool) (backend, error) {
+	if _, err := colls.NewCart(r.Rank(), r.Size(), dims, periods); err != nil {
+		return nil, err
+	}
+	shape := &pb.Grid{Dims: drive.Ints[int64](dims), Periods: periods}
+	return r.derive(ctx, "cart", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Cart{Cart: shape}})
+}
+
+func (r *remote) cartSub(ctx context.Context, remain []bool) (backend, error) {
+	if _, _, _, err := r.topology.Sub(remain); err != nil {
+		return nil, err
+	}
+	shape := &pb.DriveRequest_SubGrid{Remain: remain}
+	return r.derive(ctx, "cart_sub", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_CartSub{CartSub: shape}})
+}
+
+func (r *remote) graph(ctx context.Context, sources, destinations []int) (backend, error) {
+	if _, err := colls.NewGraph(r.Rank(), r.Size(), sources, destinations); err != nil {
+		return nil, err
+	}
+	shape := &pb.Graph{Sources: drive.Ints[int64](sources), Destinations: drive.Ints[int64](destinations)}
+	return r.derive(ctx, "graph", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Graph{Graph: shape}})
+}

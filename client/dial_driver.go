@@ -1,0 +1,146 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/drive"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/membership"
+)
+
+// A driver is one session with a served rank, through all its epochs.
+type driver struct {
+	dialer  dialer
+	session *drive.Session
+	world   atomic.Pointer[remote] // the latest
+
+	life      context.Context // ends when the latest world is closed
+	stop      context.CancelFunc
+	closeOnce sync.Once
+	evicted   atomic.Bool // the program has been told that the session is lost
+}
+
+// attach opens a session and waits for its first world.
+func (d dialer) attach(ctx context.Context) (*remote, error) {
+	session, err := d.endpoint.Open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	v := &driver{dialer: d, session: session}
+	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Attach_{Attach: new(pb.DriveRequest_Attach)}}}
+	var world *remote
+	if err = session.Do(ctx, c); err == nil {
+		world, err = v.enter(c.Result.GetCommunicator())
+	}
+	if err != nil {
+		session.Close()
+		return nil, err
+	}
+	v.life, v.stop = context.WithCancel(context.Background())
+	return world, nil
+}
+
+func (d *driver) enter(described *pb.DriveResponse_Communicator) (*remote, error) {
+	world, err := d.newRemote(described)
+	if err != nil {
+		return nil, err
+	}
+	world.worldRank = world.Rank()
+	d.session.Enter(world.Epoch(), world.Rank(), world.members[world.Rank()].Name)
+	d.world.Store(world)
+	return world, nil
+}
+
+func (r *remote) reform(ctx context.Context, progress membership.Progress) (backend, error) {
+	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Reform_{Reform: &pb.DriveRequest_Reform{Progress: drive.StepProgress(progress)}}}}
+	var world *remote
+	err := r.do(ctx, c)
+	switch {
+	case err == nil:
+		world, err = r.enter(c.Result.GetCommunicator())
+	case !r.cutOff():
+	case r.evicted.Swap(true):
+		world, err = r.redial(ctx)
+	default:
+		err = r.eviction()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return world, nil
+}
+
+// cutOff reports whether r is the latest world of a session that was lost.
+func (r *remote) cutOff() bool {
+	return r.world.Load() == r && r.life.Err() == nil && r.session.Lost() != nil
+}
+
+// eviction says that the job has gone on without this driver's state.
+func (r *remote) eviction() error {
+	err := r.session.Lost()
+	err.Class, err.Detail = ErrEvicted, err.Detail+"; call Reform again to return as a newcomer"
+	return err
+}
+
+func (r *remote) redial(ctx context.Context) (*remote, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(r.life, cancel)()
+	r.session.Close()
+	world, err := r.dialer.attach(ctx)
+	if e, ok := errors.AsType[*Error](err); ok && (errors.Is(err, ErrPeerLost) || r.life.Err() != nil) {
+		return nil, fault.New(ErrClosed, "%s", e.Detail) // callers would loop on ErrPeerLost
+	}
+	if err == nil {
+		r.world.Store(nil)
+	}
+	return world, err
+}
+
+func (r *remote) Finish(ctx context.Context, progress membership.Progress) error {
+	finish := &pb.DriveRequest_Finish{Progress: drive.StepProgress(progress)}
+	err := r.do(ctx, &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Finish_{Finish: finish}}})
+	if err != nil && r.cutOff() {
+		r.evicted.Store(true)
+		return r.eviction()
+	}
+	return err
+}
+
+func (r *remote) Abort(class error, reason string) {
+	fail := &pb.DriveRequest_Fail{Reason: drive.Text(reason[:min(len(reason), 1024)]), Lost: errors.Is(class, ErrPeerLost)}
+	// It can fail only with the session, and that ends the epoch too.
+	_ = r.do(context.Background(), &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Fail_{Fail: fail}}})
+}
+
+// Err reports, without I/O, whether the epoch is known to have failed.
+func (r *remote) Err() error {
+	if r.session.Failed() {
+		return fault.New(ErrAborted, "epoch %d has failed", r.Epoch())
+	}
+	return nil
+}
+
+func (r *remote) Close() (err error) {
+	request := func() error {
+		c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Close_{Close: new(pb.DriveRequest_Close)}}}
+		if err := r.do(context.Background(), c); c.Result != nil {
+			return err
+		}
+		return nil // without a session there is nothing left to close
+	}
+	if r.world.Load() != r {
+		return request()
+	}
+	r.closeOnce.Do(func() {
+		r.stop()
+		r.session.Closing()
+		err = request()
+		r.session.Close()
+	})
+	return err
+}

@@ -1,0 +1,123 @@
+package drive
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"net"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/experimental"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/settings"
+)
+
+// DefaultPort is a served rank's usual port.
+const DefaultPort = "7400"
+
+// patience is how long a driver waits for its rank to listen, since the two are
+// often started together.
+const patience = 30 * time.Second
+
+// An Endpoint says how to reach a served rank.
+type Endpoint struct {
+	Network, Address string
+	Credentials      credentials.TransportCredentials // nil for plaintext
+	Token            string
+
+	_ struct{}
+}
+
+// ParseTarget reads a TCP address, or the path of a Unix socket.
+func ParseTarget(target string) (Endpoint, error) {
+	target = settings.Trim(target)
+	if strings.HasPrefix(target, "unix:") || strings.HasPrefix(target, "/") || strings.HasPrefix(target, ".") {
+		path, err := settings.Socket(target)
+		return Endpoint{Network: "unix", Address: path}, err
+	}
+	host, port, err := settings.HostPort(target)
+	return Endpoint{Network: "tcp", Address: net.JoinHostPort(cmp.Or(host, "localhost"), cmp.Or(port, DefaultPort))}, err
+}
+
+// Open connects, and starts a session. ctx bounds only that.
+func (e Endpoint) Open(ctx context.Context) (*Session, error) {
+	var refusal atomic.Pointer[error]
+	conn, err := grpc.NewClient("passthrough:///"+e.authority(),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return e.connect(ctx, &refusal) }),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: patience}),
+		grpc.WithTransportCredentials(cmp.Or(e.Credentials, insecure.NewCredentials())),
+		grpc.WithChainStreamInterceptor(e.authorize),
+		grpc.WithStaticStreamWindowSize(4<<20), grpc.WithStaticConnWindowSize(1<<28),
+		grpc.WithReadBufferSize(PieceBytes), grpc.WithWriteBufferSize(PieceBytes), experimental.WithBufferPool(Pool),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(64<<20)), // the members of a very large world
+		grpc.WithNoProxy(), grpc.WithDisableRetry(), grpc.WithDisableServiceConfig(), grpc.WithIdleTimeout(0))
+	if err != nil {
+		return nil, fault.Invalid("cannot dial %q: %v", e.Address, err)
+	}
+	s, err := open(ctx, conn)
+	if err == nil {
+		return s, nil
+	}
+
+	cause := status.Convert(err)
+	switch code := cause.Code(); {
+	case FailureOf(err) != nil:
+		return nil, Error(ctx, FailureOf(err))
+	case ctx.Err() != nil && refusal.Load() != nil:
+		return nil, fault.New(ctx.Err(), "no served rank listens at %q yet: %v", e.Address, *refusal.Load())
+	case ctx.Err() != nil:
+		return nil, fault.New(ctx.Err(), "the served rank at %q has not answered; it may be waiting for etcd", e.Address)
+	case code == codes.Unauthenticated, code == codes.PermissionDenied:
+		return nil, fault.Invalid("the served rank at %q refused this driver: %s", e.Address, cause.Message())
+	case code == codes.Unimplemented:
+		return nil, fault.Invalid("%q does not serve CollectiveService; dial a rank that `rankmesh serve` runs", e.Address)
+	}
+	return nil, fault.New(fault.ErrPeerLost, "cannot reach a served rank at %q: %s; check the address, and that both ends agree about TLS",
+		e.Address, cause.Message())
+}
+
+func (e Endpoint) authority() string {
+	if e.Network == "unix" {
+		return "localhost"
+	}
+	return strings.ReplaceAll(e.Address, "%", "%25")
+}
+
+func (e Endpoint) authorize(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string,
+	next grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	if e.Token != "" {
+		ctx = metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+e.Token)
+	}
+	return next(ctx, desc, conn, method, opts...)
+}
+
+// connect tries again for as long as nothing listens, and notes why it waits.
+func (e Endpoint) connect(ctx context.Context, refusal *atomic.Pointer[error]) (net.Conn, error) {
+	for {
+		conn, err := new(net.Dialer).DialContext(ctx, e.Network, e.Address)
+		if !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) {
+			if ctx.Err() == nil {
+				refusal.Store(nil)
+			}
+			return conn, err
+		}
+		refusal.Store(&err)
+		select {
+		case <-ctx.Done():
+			return nil, err
+		case <-time.After(50 * time.Millisecond):
+		}
+	}
+}

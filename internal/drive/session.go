@@ -1,0 +1,190 @@
+package drive
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
+
+// A Session is a driver's end of a Drive stream. It is safe for concurrent use.
+type Session struct {
+	conn   *grpc.ClientConn
+	stream grpc.ClientStream
+	life   context.Context
+	end    context.CancelCauseFunc
+	terms  *pb.DriveResponse_Terms
+	pulse  Pulse
+	tasks  sync.WaitGroup
+
+	wanted, failed, closing atomic.Bool
+
+	mu      sync.Mutex
+	lastID  uint64
+	calls   map[uint64]*Call
+	outbox  []*Call
+	writing bool
+	lost    *fault.Error // what calls get once the stream has ended
+	self    fault.Error  // the rank, to blame if it is lost
+}
+
+// open starts a session on conn, which it then owns. ctx bounds only that.
+func open(ctx context.Context, conn *grpc.ClientConn) (*Session, error) {
+	s := &Session{conn: conn, calls: map[uint64]*Call{}, self: fault.Error{Rank: -1}}
+	s.life, s.end = context.WithCancelCause(context.Background())
+	stop := context.AfterFunc(ctx, func() { s.end(ctx.Err()) })
+	var first pb.DriveResponse
+	var err error
+	s.stream, err = conn.NewStream(s.life, &pb.CollectiveService_ServiceDesc.Streams[0],
+		pb.CollectiveService_Drive_FullMethodName, grpc.ForceCodecV2(Codec{}))
+	if err == nil {
+		err = s.stream.RecvMsg(&first)
+	}
+	s.terms = first.GetTerms()
+	switch {
+	case !stop():
+		err = ctx.Err()
+	case err == nil && s.terms.GetFailureTimeoutMs() == 0:
+		err = errors.New("its first message had no terms")
+	}
+	if err != nil {
+		s.Close()
+		return nil, err
+	}
+	timeout := time.Duration(s.terms.GetFailureTimeoutMs()) * time.Millisecond
+	s.tasks.Go(s.read)
+	s.tasks.Go(func() { s.beat(timeout) })
+	s.tasks.Go(func() {
+		if s.pulse.Watch(timeout, s.life.Done()) {
+			s.end(errors.New("it was silent for " + timeout.String()))
+		}
+	})
+	return s, nil
+}
+
+var errClosed = fault.New(fault.ErrClosed, "the rank is closed")
+
+// Closing says that the stream is about to end on purpose.
+func (s *Session) Closing() { s.closing.Store(true) }
+
+// Close drops the stream. Unless the world was closed, the rank takes that for
+// the driver's death.
+func (s *Session) Close() {
+	s.end(errClosed)
+	s.tasks.Wait()
+	_ = s.conn.Close() // it fails only the second time
+}
+
+// Wanted reports whether the rank has said that the epoch should end.
+func (s *Session) Wanted() bool { return s.wanted.Load() }
+
+// Failed reports whether the epoch is known to have failed.
+func (s *Session) Failed() bool { return s.failed.Load() }
+
+// Lost returns why the stream has ended, or nil.
+func (s *Session) Lost() *fault.Error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.lost == nil {
+		return nil
+	}
+	return new(*s.lost)
+}
+
+// Enter tells the session who the rank is in its latest world.
+func (s *Session) Enter(epoch int64, rank int, name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.self = fault.Error{Epoch: epoch, Rank: rank, Name: name}
+}
+
+func (s *Session) beat(timeout time.Duration) {
+	ticker := time.NewTicker(timeout / BeatsPerTimeout)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-s.life.Done():
+			return
+		case <-ticker.C:
+			s.mu.Lock()
+			if !s.writing {
+				s.post(new(pb.DriveRequest))
+			}
+			s.mu.Unlock()
+		}
+	}
+}
+
+// read alone writes to the callers' buffers, and so it alone fails their calls.
+func (s *Session) read() {
+	err := s.receive()
+	detail := status.Convert(err).Message()
+	if f := FailureOf(err); f != nil {
+		detail = f.GetDetail()
+	}
+	s.end(errors.New(detail))
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.failed.Store(true)
+	if cause := context.Cause(s.life); errors.Is(cause, errClosed) || s.closing.Load() {
+		s.lost = errClosed
+	} else {
+		s.lost = new(s.self)
+		s.lost.Class, s.lost.Detail = fault.ErrPeerLost, "the session with this program's own served rank has ended: "+cause.Error()
+	}
+	for _, c := range s.calls {
+		c.err = new(*s.lost)
+		c.release()
+	}
+	clear(s.calls)
+}
+
+func (s *Session) receive() error {
+	var in Incoming[*pb.DriveResponse]
+	defer in.Reset(nil)
+	var c *Call // the one whose data is arriving
+	var due uint64
+	for {
+		in.Reset(new(pb.DriveResponse))
+		if err := s.stream.RecvMsg(&in); err != nil {
+			return err
+		}
+		s.pulse.Heard()
+		if c == nil {
+			s.wanted.Store(in.Message.GetWanted())
+			s.failed.Store(in.Message.GetFailed())
+			result := in.Message.GetResult()
+			if result == nil {
+				continue
+			}
+			s.mu.Lock()
+			c = s.calls[result.GetId()]
+			s.mu.Unlock()
+			if due = result.GetDataBytes(); c == nil || due > c.Recv.len() {
+				return errors.New("it sent an answer that fits no call")
+			}
+			c.Result = result
+			c.answered.Store(true)
+		}
+		if uint64(in.Len()) > due {
+			return errors.New("it sent more data than it announced")
+		}
+		in.Each(c.Recv.write)
+		if due -= uint64(in.Len()); due == 0 {
+			s.mu.Lock()
+			delete(s.calls, c.Request.GetId())
+			s.mu.Unlock()
+			c.err = Error(c.ctx, c.Result.GetFailure())
+			c.release()
+			c = nil
+		}
+	}
+}

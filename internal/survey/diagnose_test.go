@@ -67,7 +67,7 @@ func TestDiagnoseStuck(t *testing.T) {
 			r.enter(1, "barrier", "", 9, 3, 0, 1)
 			r.enter(2, "bcast", "", 5, 2)
 		},
-		"every rank has entered alltoall #1042, which has run for 7 s":    func(r *Report) { r.enter(1, "alltoall", "", 7, 0, 1, 2, 3) },
+		"every rank has entered alltoall #1042, which has run for 7 s":                 func(r *Report) { r.enter(1, "alltoall", "", 7, 0, 1, 2, 3) },
 		"rank 0 (train-0) has waited 60 min in a send or receive for rank 1 (train-1)": func(r *Report) { r.receive(0, 1) },
 		"rank 1 (train-1) does not answer in barrier #1042; 3 ranks have waited 2 s": func(r *Report) {
 			r.enter(1, "barrier", "", 2, 0, 2, 3)

@@ -1,0 +1,82 @@
+//go:build linux && long
+
+package main
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/testbed"
+)
+
+var reproducibleRun = []string{"--reproducible", "--steps", "3000"}
+
+func TestOneModelWhateverTheRanksAndAlgorithm(t *testing.T) {
+	s := newSite(t)
+	jobs := []testbed.Job{{Name: "one", Size: 1}, {Name: "three", Size: 3}, {Name: "four", Size: 4}}
+	for i, name := range allreduceAlgorithms() {
+		jobs = append(jobs, testbed.Job{Name: name, Size: 3 + i%2, Env: []string{"RANKMESH_ALGORITHMS=allreduce=" + name}})
+	}
+	var results []string
+	for _, job := range jobs {
+		results = append(results, s.result(s.start(job, reproducibleRun...)...))
+		t.Logf("%-12s %d ranks: %s", job.Name, job.Size, results[len(results)-1])
+	}
+	oneResult(t, results, len(jobs))
+}
+
+func TestOneModelWithRanksKilledAndAdded(t *testing.T) {
+	s, seed := newSite(t), uint64(time.Now().UnixNano())
+	want := s.result(s.start(testbed.Job{Name: "calm", Size: 1}, reproducibleRun...)...)
+
+	job, flags := testbed.Job{Name: "storm", Size: 4, Min: 1}, append(slices.Clone(reproducibleRun), "--delay", "5ms")
+	ranks, rng := s.start(job, flags...), rand.New(rand.NewPCG(seed, 0))
+	// A rank that prints a step holds the state, so another may die.
+	nextStep := func(p *testbed.Process) int {
+		step, _ := strconv.Atoi(s.await(p, `^step=(\d+) `)[1])
+		return step
+	}
+	step, killed, added := 0, 0, 0
+	for _, p := range ranks {
+		nextStep(p)
+	}
+	for step < 2400 {
+		time.Sleep(time.Duration(rng.IntN(300)) * time.Millisecond)
+		if len(ranks) > 1+rng.IntN(5) {
+			victim := rng.IntN(len(ranks))
+			ranks[victim].Kill()
+			ranks, killed = testbed.Without(ranks, victim), killed+1
+		} else {
+			ranks, added = append(ranks, s.add(job, job.Size+added, flags...)), added+1
+			step = nextStep(ranks[len(ranks)-1])
+		}
+	}
+	got := s.result(ranks...)
+	t.Logf("seed %d: %d ranks killed and %d added: %s", seed, killed, added, got)
+	if got != want || killed == 0 {
+		t.Errorf("want %s after some kills", want)
+	}
+}
+
+func TestFashionMNIST(t *testing.T) {
+	const dir = "/usr/share/datasets/fashion-mnist"
+	if _, err := os.Stat(dir); err != nil {
+		t.Fatalf("%v; install Debian's dataset-fashion-mnist", err)
+	}
+	s := newSite(t)
+	var accuracies []float64
+	for _, bf16 := range []bool{false, true} {
+		result := s.result(s.start(testbed.Job{Name: fmt.Sprint("bf16-", bf16), Size: 4}, "--data", dir, fmt.Sprint("--bf16=", bf16))...)
+		t.Logf("bf16=%v: %s", bf16, result)
+		accuracies = append(accuracies, accuracyOf(result))
+	}
+	if slices.Min(accuracies) < 0.87 || math.Abs(accuracies[0]-accuracies[1]) > 0.005 {
+		t.Error("want 87% or better from both, within half a point")
+	}
+}

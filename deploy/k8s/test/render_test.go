@@ -204,17 +204,19 @@ func TestSizes(t *testing.T) {
 
 func TestValuesAsTyped(t *testing.T) {
 	t.Parallel()
-	c := render(t, "demo", `
+	r := render(t, "demo", `
 program:
   image: {repository: "host:5000/trainer", tag: 20250101}
   args: [--steps, 1000000, --rate, 0.5, "a: b # c", "", true]
 env: [{name: BATCH, value: 2000000}, {name: RANKMESH_IDLE, value: false}]
 rank: {chunkSize: 1048576, failureTimeout: 2.5, debug: true}
-jobName: 'a "b": c'`)[ranks].pod(t).Containers[0]
+jobName: 'a "b": c'`)
+	c := r[ranks].pod(t).Containers[0]
 	equal(t, "image", c.Image, "host:5000/trainer:20250101")
 	equal(t, "args", strings.Join(c.Args, "|"), "--steps|1000000|--rate|0.5|a: b # c||true")
+	equal(t, "chunk size", r["ConfigMap/demo-rankmesh"].Data["chunkSize"], "1048576")
 	for name, want := range map[string]string{
-		"BATCH": "2000000", "RANKMESH_IDLE": "false", "RANKMESH_CHUNK_SIZE": "1048576",
+		"BATCH": "2000000", "RANKMESH_IDLE": "false",
 		"RANKMESH_FAILURE_TIMEOUT": "2.5", "RANKMESH_DEBUG": "true", "RANKMESH_JOB": `a "b": c`,
 	} {
 		equal(t, name, c.variable(name), want)

@@ -37,8 +37,10 @@ func TestServed(t *testing.T) {
 	j.upgrade("replicas=2")
 	j.world(2, first.Epoch)
 	equal(t, "the token and certificates are kept", generated() == before, true)
-	if _, err := j.try("helm", j.upgradeArgs("etcd.replicas=3")...); err == nil || !strings.Contains(err.Error(), "cannot change") {
-		t.Errorf("resizing etcd: got %v, want a refusal", err)
+	for _, change := range []string{"etcd.replicas=3", "replicas=3,minReplicas=3", "rank.chunkSize=64KiB"} {
+		if _, err := j.try("helm", j.upgradeArgs(change)...); err == nil || !regexp.MustCompile(`cannot (both )?change`).MatchString(err.Error()) {
+			t.Errorf("%s: got %v, want a refusal", change, err)
+		}
 	}
 
 	n.step("uninstall, and install again at once")

@@ -70,7 +70,7 @@ imagePullSecrets: {{ toJson . }}
 {{/* The variables of the container that is the rank. Its name is the pod's host name, in a Job too. */}}
 {{- define "rankmesh.rankEnv" -}}
 {{ include "rankmesh.jobEnv" . }}
-{{- range $name, $key := dict "MIN_SIZE" "minSize" "DEPLOYMENT" "deploymentToken" }}
+{{- range $name, $key := dict "MIN_SIZE" "minSize" "CHUNK_SIZE" "chunkSize" "DEPLOYMENT" "deploymentToken" }}
 - name: RANKMESH_{{ $name }}
   valueFrom:
     configMapKeyRef: {name: {{ include "rankmesh.fullname" $ }}, key: {{ $key }}}
@@ -89,7 +89,7 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- with .Values.rank }}
 {{- $rules := ternary "" "/etc/rankmesh/rules/rules" (empty .rules) }}
-{{- range $name, $value := dict "FAILURE_TIMEOUT" .failureTimeout "ALGORITHMS" .algorithms "RULES" $rules "CHUNK_SIZE" .chunkSize "DEBUG" .debug }}
+{{- range $name, $value := dict "FAILURE_TIMEOUT" .failureTimeout "ALGORITHMS" .algorithms "RULES" $rules "DEBUG" .debug }}
 {{- if $value }}
 - {name: RANKMESH_{{ $name }}, value: {{ include "rankmesh.text" $value | quote }}}
 {{- end }}
@@ -161,7 +161,7 @@ ports:
 {{- $full := include "rankmesh.fullname" . }}
 {{- $image := include "rankmesh.image" (list .Values.image .Chart.AppVersion) }}
 {{- /* What the ConfigMap holds restarts no pod, unless it is named here. */}}
-{{- $restart := list (include "rankmesh.minReplicas" .) .Values.deploymentToken .Values.rank.rules -}}
+{{- $restart := list (include "rankmesh.minReplicas" .) .Values.deploymentToken .Values.rank.rules .Values.rank.chunkSize -}}
 metadata:
   labels:
     {{- merge (include "rankmesh.podLabels" (list . "rank") | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 4 }}

@@ -16,6 +16,11 @@
 {{- default $default .Values.minReplicas | int }}
 {{- end }}
 
+{{/* The ranks that a new run waits for. */}}
+{{- define "rankmesh.size" -}}
+{{ max .Values.replicas (include "rankmesh.minReplicas" .) }}
+{{- end }}
+
 {{- define "rankmesh.jobName" -}}
 {{ include "rankmesh.text" .Values.jobName | default (printf "%s.%s" .Release.Namespace (include "rankmesh.fullname" .)) }}
 {{- end }}

@@ -63,3 +63,17 @@
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{- /* A running job refuses ranks that differ in these, so a rolling update would stop at its first pod. */}}
+{{- $running := dig "spec" "replicas" 0 (lookup "apps/v1" "StatefulSet" .Release.Namespace $full) }}
+{{- if and $running $v.replicas (ne $v.statefulSet.updateStrategy.type "OnDelete") }}
+{{- with (lookup "v1" "ConfigMap" .Release.Namespace $full).data }}
+{{- $pause := "upgrade with replicas=0 first, and the job will resume from its checkpoint" }}
+{{- if and (ne .size (include "rankmesh.size" $)) (ne .minSize (include "rankmesh.minReplicas" $)) }}
+{{- fail (printf "replicas and minReplicas, which follows it unless set, cannot both change in a running job: keep minReplicas=%s, change it in an upgrade of its own, or %s" .minSize $pause) }}
+{{- end }}
+{{- if or (ne .rules (default "" $v.rank.rules)) (ne .chunkSize (include "rankmesh.text" $v.rank.chunkSize)) }}
+{{- fail (printf "rank.rules and rank.chunkSize cannot change in a running job: %s" $pause) }}
+{{- end }}
+{{- end }}
+{{- end }}

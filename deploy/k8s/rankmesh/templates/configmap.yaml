@@ -6,9 +6,8 @@ kind: ConfigMap
 metadata:
   {{- include "rankmesh.metadata" (list . "rank" "") | nindent 2 }}
 data:
-  size: {{ max .Values.replicas (include "rankmesh.minReplicas" .) | quote }}
+  size: {{ include "rankmesh.size" . | quote }}
   minSize: {{ include "rankmesh.minReplicas" . | quote }}
   deploymentToken: {{ include "rankmesh.text" .Values.deploymentToken | default $token | quote }}
-  {{- with .Values.rank.rules }}
-  rules: {{ toJson . }}
-  {{- end }}
+  chunkSize: {{ include "rankmesh.text" .Values.rank.chunkSize | quote }}
+  rules: {{ .Values.rank.rules | default "" | toJson }}

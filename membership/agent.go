@@ -75,6 +75,10 @@ func (a *agent) advance(ctx context.Context, r Report) (*Epoch, error) {
 		}
 		return false, n.step(ctx, h)
 	}, &n.waiting)
+	if err != nil && ctx.Err() == nil && n.registered && n.entry.Joining {
+		// It was turned away, and must not be seated later. Close sees to it if this fails.
+		_ = a.env.register(ctx, a.cfg.entry())
+	}
 	return epoch, err
 }
 

@@ -82,7 +82,8 @@ func breakages(old *record, reported []entry) []breakage {
 }
 
 // culprit returns the index of the member to evict, or -1: the one in most
-// broken pairs, then one without state, then the newest, then the last.
+// broken pairs, then the one that most probes failed to reach (it may have
+// been frozen), then one without state, then the newest, then the last.
 func culprit(old *record, members []entry, broken []breakage) int {
 	pairs, liable := map[string]int{}, map[string]bool{}
 	for _, b := range broken {
@@ -99,8 +100,14 @@ func culprit(old *record, members []entry, broken []breakage) int {
 	}
 	since := func(e entry) int64 { return old.Members[old.rank(e.Member)].Since }
 	holders, worst := 0, -1
+	silent := map[string]int{}
 	for _, e := range members {
 		holders += state(e)
+		for _, rank := range e.Report.Silent {
+			if rank >= 0 && rank < len(old.Members) {
+				silent[old.Members[rank].Name]++
+			}
+		}
 	}
 	for i, e := range members {
 		if !liable[e.Name] || e.Report.HasState && holders == 1 {
@@ -108,7 +115,8 @@ func culprit(old *record, members []entry, broken []breakage) int {
 		}
 		if worst >= 0 {
 			w := members[worst]
-			if cmp.Or(cmp.Compare(pairs[e.Name], pairs[w.Name]), cmp.Compare(state(w), state(e)), cmp.Compare(since(e), since(w))) < 0 {
+			if cmp.Or(cmp.Compare(pairs[e.Name], pairs[w.Name]), cmp.Compare(silent[e.Name], silent[w.Name]),
+				cmp.Compare(state(w), state(e)), cmp.Compare(since(e), since(w))) < 0 {
 				continue
 			}
 		}

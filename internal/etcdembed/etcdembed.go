@@ -9,9 +9,11 @@ import (
 	"net/url"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 )
 
 // Options says where a server lives.
@@ -27,6 +29,7 @@ type Options struct {
 // A Server is a running etcd.
 type Server struct {
 	etcd      *embed.Etcd
+	rpc       atomic.Pointer[grpc.Server]
 	temporary string
 	closed    sync.Once
 }
@@ -41,8 +44,10 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		}
 		o.Dir, s.temporary = dir, dir
 	}
+	cfg := configure(o)
+	cfg.ServiceRegister = s.rpc.Store
 	var err error
-	if s.etcd, err = embed.StartEtcd(configure(o)); err == nil {
+	if s.etcd, err = embed.StartEtcd(cfg); err == nil {
 		select {
 		case <-s.etcd.Server.ReadyNotify():
 			return s, nil
@@ -78,9 +83,10 @@ func (s *Server) Endpoint() string { return s.etcd.Clients[0].Addr().String() }
 // Close stops the server, without waiting for its clients. It is idempotent.
 func (s *Server) Close() {
 	s.closed.Do(func() {
+		if rpc := s.rpc.Load(); rpc != nil {
+			rpc.Stop() // etcd would wait seconds for open watches
+		}
 		if s.etcd != nil {
-			// Open watches would otherwise hold up the listeners for seconds.
-			s.etcd.Server.HardStop()
 			s.etcd.Close()
 		}
 		if s.temporary != "" {

@@ -107,9 +107,10 @@ func (m *memory) compute(l *lane, dst plan.Block, action plan.Action, x, y []ter
 	results := make([]term, len(x))
 	for i := range x {
 		var second term
-		if action == plan.Combine {
+		switch action {
+		case plan.Combine:
 			second = y[i]
-		} else if action == plan.Divide {
+		case plan.Divide:
 			second = term(m.task.Divisor)
 		}
 		var err error

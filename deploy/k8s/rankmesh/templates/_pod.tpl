@@ -161,12 +161,17 @@ ports:
 {{- $full := include "rankmesh.fullname" . }}
 {{- $image := include "rankmesh.image" (list .Values.image .Chart.AppVersion) }}
 {{- /* What the ConfigMap holds restarts no pod, unless it is named here. */}}
-{{- $restart := list (include "rankmesh.minReplicas" .) .Values.deploymentToken .Values.rank.rules .Values.rank.chunkSize -}}
+{{- $restart := list (include "rankmesh.minReplicas" .) .Values.deploymentToken .Values.rank.rules .Values.rank.chunkSize }}
+{{- $annotations := dict "checksum/settings" (toJson $restart | sha256sum) }}
+{{- if .Values.sidecar.enabled }}
+{{- /* Only the sidecar has the command and the keys that `kubectl exec POD -- rankmesh status` needs. */}}
+{{- $_ := set $annotations "kubectl.kubernetes.io/default-container" "rankmesh" }}
+{{- end -}}
 metadata:
   labels:
     {{- merge (include "rankmesh.podLabels" (list . "rank") | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 4 }}
   annotations:
-    {{- merge (dict "checksum/settings" (toJson $restart | sha256sum)) (.Values.podAnnotations | default dict) | toYaml | nindent 4 }}
+    {{- mergeOverwrite $annotations (.Values.podAnnotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- include "rankmesh.podBasics" . | nindent 2 }}
   automountServiceAccountToken: {{ .Values.automountServiceAccountToken }}

@@ -2,10 +2,10 @@ package ledger
 
 import (
 	"fmt"
-	"hash/crc64"
 	"strconv"
 	"strings"
 
+	"github.com/cespare/xxhash/v2"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
@@ -14,8 +14,6 @@ import (
 
 // maxText keeps a descriptor within a chunk's header.
 const maxText = 300
-
-var crcTable = crc64.MakeTable(crc64.ECMA)
 
 // A Descriptor holds what all ranks must agree on in a call.
 type Descriptor struct {
@@ -45,7 +43,7 @@ func appendText(b []byte, field protowire.Number, s string) []byte {
 		return b
 	}
 	if len(s) > maxText {
-		s = fmt.Sprintf("%s…%x", strings.ToValidUTF8(s[:maxText], ""), crc64.Checksum([]byte(s), crcTable))
+		s = fmt.Sprintf("%s…%x", strings.ToValidUTF8(s[:maxText], ""), xxhash.Sum64String(s))
 	}
 	return protowire.AppendString(protowire.AppendTag(b, field, protowire.BytesType), s)
 }

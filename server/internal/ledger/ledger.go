@@ -4,9 +4,10 @@ package ledger
 
 import (
 	"bytes"
-	"hash/crc64"
 	"sync"
 	"time"
+
+	"github.com/cespare/xxhash/v2"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
@@ -15,6 +16,9 @@ import (
 const (
 	kept   = 64 // calls remembered
 	shared = 8  // calls shown to a peer
+
+	// historyMultiplier is odd, so that histories that differ go on differing.
+	historyMultiplier = 0x9e3779b97f4a7c15
 )
 
 // A Ledger is the record of one rank's calls on one communicator. It is safe
@@ -41,7 +45,7 @@ func (l *Ledger) Begin(d *Descriptor, now time.Time) chunk.Header {
 	l.begun++
 	e := &l.entries[l.begun%kept]
 	*e = entry{call: d.Append(e.call[:0]), start: now}
-	e.history = crc64.Update(before, crcTable, e.call)
+	e.history = before*historyMultiplier + xxhash.Sum64(e.call)
 	return chunk.Header{Seq: l.begun, History: e.history, Call: e.call}
 }
 

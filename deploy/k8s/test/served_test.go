@@ -22,7 +22,7 @@ func TestServed(t *testing.T) {
 	j.inspect(2)
 
 	n.step("helm test")
-	j.helmTest("ok")
+	j.helmTest("right on all 4 ranks")
 	j.checkDashboard()
 
 	n.step("upgrade")
@@ -52,7 +52,7 @@ func TestServed(t *testing.T) {
 	for i, value := range generated() {
 		equal(t, "a new token and certificates", value != before[i], true)
 	}
-	j.helmTest("ok")
+	j.helmTest("right on all 3 ranks")
 	n.step("done")
 }
 

@@ -1,4 +1,3 @@
-{{- $full := include "rankmesh.fullname" . -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -15,7 +14,7 @@ spec:
     - name: test
       {{- include "rankmesh.image" (list .Values.image .Chart.AppVersion) | nindent 6 }}
       {{- if include "rankmesh.drivable" . }}
-      command: [rankmesh, check, --all, "{{ $full }}.{{ .Release.Namespace }}.svc:7400"]
+      command: [rankmesh, check, --ranks, "{{ int .Values.replicas }}"]
       {{- else }}
       command: [rankmesh, status]
       {{- end }}

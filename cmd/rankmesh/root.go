@@ -16,6 +16,7 @@ func newRootCommand() *cobra.Command {
 	root.AddCommand(
 		newRunCommand(),
 		newKeeperCommand(),
+		newCheckCommand(),
 		newEtcdCommand(),
 		newBenchCommand(),
 		newStatusCommand(),

@@ -1,0 +1,125 @@
+package dialtest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/rankmesh/rankmesh/client"
+	"github.com/rankmesh/rankmesh/internal/service"
+	"github.com/rankmesh/rankmesh/internal/service/servicetest"
+	"github.com/rankmesh/rankmesh/server"
+)
+
+func TestDriversComeOneAfterAnother(t *testing.T) {
+	j := servicetest.Start(t, 3, 1)
+	j.Each(3, func(ctx context.Context, i int) error {
+		for range 5 {
+			if err := drive(ctx, j.Addr(i), func(ctx context.Context, c *client.Comm) error { return count(ctx, c, 3) }); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func TestTheOthersGoOnWithoutADriver(t *testing.T) {
+	for name, end := range map[string]func(*relay, *client.Comm) error{
+		"killed": func(r *relay, _ *client.Comm) error { r.kill(); return nil },
+		"silent": func(r *relay, _ *client.Comm) error { r.silence(); return nil },
+		"closed": func(_ *relay, c *client.Comm) error { return c.Close() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			j := servicetest.New(t, service.Config{Rank: server.Config{Size: 3, MinSize: 2, FailureTimeout: 2 * time.Second}})
+			relay := newRelay(t, j.Serve())
+			j.Serve()
+			j.Serve()
+			met := make(chan struct{}, 2)
+			j.Each(3, func(ctx context.Context, i int) error {
+				if i > 0 {
+					return drive(ctx, j.Addr(i), func(ctx context.Context, c *client.Comm) error {
+						err := count(ctx, c, 3)
+						met <- struct{}{}
+						if err = errors.Join(err, blames(count(ctx, c, 3), client.ErrPeerLost, 0)); err != nil {
+							return err
+						}
+						next, err := c.Reform(ctx)
+						if err != nil {
+							return err
+						}
+						return errors.Join(count(ctx, next, 2), next.Close())
+					})
+				}
+				return drive(ctx, relay.Addr().String(), func(ctx context.Context, c *client.Comm) error {
+					err := count(ctx, c, 3)
+					<-met
+					<-met
+					if err = errors.Join(err, end(relay, c)); name != "closed" {
+						err = errors.Join(err, blames(count(ctx, c, 3), client.ErrPeerLost, 0))
+					}
+					return err
+				})
+			})
+		})
+	}
+}
+
+func TestACutOffDriverReturnsAsANewcomer(t *testing.T) {
+	j := servicetest.Start(t, 2, 2)
+	relay := newRelay(t, j.Addr(0))
+	addresses := []string{relay.Addr().String(), j.Addr(1)}
+	j.Each(2, func(ctx context.Context, i int) error {
+		return drive(ctx, addresses[i], func(ctx context.Context, c *client.Comm) error {
+			if i == 0 {
+				relay.cut()
+			}
+			err := blames(count(ctx, c, 2), client.ErrPeerLost, 0)
+			if i == 0 {
+				_, evicted := c.Reform(ctx)
+				err = errors.Join(err, blames(evicted, client.ErrEvicted, 0))
+			}
+			return errors.Join(err, reformTo(ctx, c, 2))
+		})
+	})
+}
+
+func TestStoppingTheRankReachesItsDriverAndTheOthers(t *testing.T) {
+	j := servicetest.Start(t, 2, 1)
+	attached := make(chan struct{})
+	driveAll(j, 2, func(ctx context.Context, c *client.Comm) error {
+		if c.Rank() == 1 {
+			close(attached)
+			return errors.Join(blames(count(ctx, c, 2), client.ErrPeerLost, 0), reformTo(ctx, c, 1))
+		}
+		<-attached
+		return errors.Join(j.Ranks[0].Close(), blames(count(ctx, c, 2), client.ErrPeerLost, 0))
+	})
+}
+
+func TestADriverThatGivesUpWaitingLeavesTheRankUsable(t *testing.T) {
+	j := servicetest.New(t, service.Config{Rank: server.Config{Size: 2}})
+	ctx, cancel := context.WithTimeout(j.Ctx, 100*time.Millisecond)
+	defer cancel()
+	if _, err := client.Dial(ctx, j.Serve()); !errors.Is(err, context.DeadlineExceeded) {
+		t.Fatalf("got %v while a rank was missing", err)
+	}
+	j.Serve()
+	driveAll(j, 2, func(ctx context.Context, c *client.Comm) error { return reformTo(ctx, c, 2) })
+}
+
+func TestCloseReportsAMismatchThatNoCallDid(t *testing.T) {
+	j := servicetest.Start(t, 2, 2)
+	errs := make([]error, 2)
+	j.Each(2, func(ctx context.Context, i int) error {
+		errs[i] = drive(ctx, j.Addr(i), func(ctx context.Context, c *client.Comm) error {
+			return client.Bcast(ctx, c, []int{i}, i) // each only sends
+		})
+		return nil
+	})
+	if err := errors.Join(errs...); !errors.Is(err, client.ErrMismatch) {
+		t.Fatal(fmt.Sprint("both ranks were roots, and got ", err))
+	}
+}

@@ -58,7 +58,7 @@ forming or changing, until the timeout.`,
 			defer stop()
 			ctx, cancel := context.WithTimeout(ctx, limit)
 			defer cancel()
-			size, err := checkJob(ctx, find)
+			size, err := checkWhenSettled(ctx, find)
 			if err == nil {
 				_, err = fmt.Fprintf(cmd.OutOrStdout(), "ok: allreduce of %d elements is right on all %d ranks\n", checkElements, size)
 			}
@@ -93,8 +93,8 @@ func settledRanks(ctx context.Context, look statusSource, least int) ([]string, 
 	return addresses, nil
 }
 
-// checkJob returns the number of ranks that passed.
-func checkJob(ctx context.Context, find func(context.Context) ([]string, error)) (int, error) {
+// checkWhenSettled returns the number of ranks that passed.
+func checkWhenSettled(ctx context.Context, find func(context.Context) ([]string, error)) (int, error) {
 	passing := []error{errUnsettled, client.ErrPeerLost, client.ErrAborted, context.DeadlineExceeded}
 	var earlier error
 	for {

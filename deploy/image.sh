@@ -18,7 +18,7 @@ find_builder() {
   die "found no working ${BUILDER:-docker, podman or buildah}: install or start one, or name it in BUILDER"
 }
 
-# build_image NAME DOCKERFILE BUILD_ARG PACKAGE...: the build context holds the packages' programs, under ARCH/.
+# build_image NAME DOCKERFILE BUILD_FLAG PACKAGE...: the build context holds the packages' programs, under ARCH/.
 build_image() (
   arch=${ARCH:-$(go env GOHOSTARCH)}
   case $arch in
@@ -31,7 +31,7 @@ build_image() (
   trap 'rm -rf "$context"' EXIT
   umask 022 # the image's user must be able to run them
   CGO_ENABLED=0 GOOS=linux GOARCH=$arch go build -trimpath -ldflags='-s -w' -o "$context/$arch/" "${@:4}"
-  "$BUILDER" build --quiet --platform "linux/$arch" --file "$2" --build-arg "$3" --tag "$1" "$context" >/dev/null
+  "$BUILDER" build --quiet --platform "linux/$arch" --file "$2" "$3" --tag "$1" "$context" >/dev/null
   echo "built $1 for linux/$arch"
 )
 

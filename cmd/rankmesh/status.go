@@ -28,6 +28,8 @@ type statusFlags struct {
 	job, prefix, etcd string
 	timeout, interval string
 	json, watch       bool
+	expect            int
+	within            string
 }
 
 func newStatusCommand() *cobra.Command {
@@ -49,7 +51,12 @@ that beside a rank it needs no arguments.`,
 			if err != nil {
 				return usageError{err}
 			}
-			if f.watch {
+			switch expecting := cmd.Flags().Changed("expect"); {
+			case expecting && (f.watch || f.expect < 1):
+				return usageError{errors.New("--expect takes a number of 1 or more, and does not go with --watch")}
+			case expecting:
+				return f.await(cmd.Context(), cmd.OutOrStdout(), look)
+			case f.watch:
 				return f.follow(cmd.Context(), cmd.OutOrStdout(), look)
 			}
 			report, err := look(cmd.Context())
@@ -66,7 +73,9 @@ that beside a rank it needs no arguments.`,
 	flags.StringVar(&f.timeout, "timeout", "3s", "how long to wait for etcd, and for each rank")
 	flags.BoolVar(&f.json, "json", false, "print JSON; with --watch, one object a line")
 	flags.BoolVarP(&f.watch, "watch", "w", false, "repeat until interrupted")
-	flags.StringVar(&f.interval, "interval", "2s", "the pause between rounds of --watch")
+	flags.StringVar(&f.interval, "interval", "2s", "the pause between rounds of --watch or --expect")
+	flags.IntVar(&f.expect, "expect", 0, "fail unless `N` ranks come to be running, or the job has finished")
+	flags.StringVar(&f.within, "within", "1m", "how long --expect keeps looking")
 	return cmd
 }
 
@@ -125,9 +134,9 @@ func (f *statusFlags) source(address string) (statusSource, error) {
 }
 
 func (f *statusFlags) surveyor(r *settings.Reader) (survey.Surveyor, error) {
-	timeout, err := settings.Duration(f.timeout)
+	timeout, err := durationFlag("timeout", f.timeout)
 	if err != nil {
-		return survey.Surveyor{}, fmt.Errorf("--timeout %q: %w", f.timeout, err)
+		return survey.Surveyor{}, err
 	}
 	s := survey.Surveyor{Credentials: insecure.NewCredentials(), Timeout: timeout}
 	if source := r.TLS(new(certs.Files), "TLS"); source != nil {
@@ -177,11 +186,45 @@ func (f *statusFlags) print(w io.Writer, report *survey.Report) error {
 	return encoder.Encode(report)
 }
 
+// await looks until enough ranks are running, and prints only the last report.
+func (f *statusFlags) await(ctx context.Context, w io.Writer, look statusSource) error {
+	interval, err := durationFlag("interval", f.interval)
+	within, err2 := durationFlag("within", f.within)
+	if err := errors.Join(err, err2); err != nil {
+		return usageError{err}
+	}
+	for deadline := time.Now().Add(within); ; {
+		report, err := look(ctx)
+		left := time.Until(deadline)
+		switch {
+		case err == nil && (report.Finished || report.Running() >= f.expect):
+			return f.print(w, report)
+		case err == nil && left <= 0:
+			return errors.Join(f.print(w, report), fmt.Errorf("expected %d running ranks within %v, and found %d", f.expect, within, report.Running()))
+		case left <= 0:
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(min(interval, left)):
+		}
+	}
+}
+
+func durationFlag(name, value string) (time.Duration, error) {
+	d, err := settings.Duration(value)
+	if err != nil {
+		return 0, fmt.Errorf("--%s %q: %w", name, value, err)
+	}
+	return d, nil
+}
+
 // follow outlasts errors, since a job may be watched before it has begun.
 func (f *statusFlags) follow(ctx context.Context, w io.Writer, look statusSource) error {
-	interval, err := settings.Duration(f.interval)
+	interval, err := durationFlag("interval", f.interval)
 	if err != nil {
-		return usageError{fmt.Errorf("--interval %q: %w", f.interval, err)}
+		return usageError{err}
 	}
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()

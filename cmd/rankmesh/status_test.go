@@ -76,7 +76,12 @@ func TestStatusThroughAJobsLife(t *testing.T) {
 	awaitStatus(t, diagnosis, "--job", "train", "--etcd", " http://"+etcd.Endpoint())
 	awaitStatus(t, diagnosis, ranks[2].Addr().String())
 
-	start()
+	start() // a newcomer, which is not running
+	for line, want := range map[string]int{"--expect 3": 0, "--expect 4 --within 10ms": 1} {
+		if status, out, errs := executeLine(t, strings.Fields("status "+line)...); status != want || strings.Count(out, "RANK") != 1 {
+			t.Errorf("%s: status %d\n%s%s", line, status, out, errs)
+		}
+	}
 	var report struct {
 		Stuck bool
 		Ranks []struct {
@@ -141,6 +146,7 @@ func TestStatusMisuse(t *testing.T) {
 		"--job train":              "both --etcd and --job",
 		"--job train localhost:1":  "either",
 		"--job train --etcd a:b:c": "IPv6",
+		"localhost:1 --expect 0":   "1 or more",
 		"localhost:1 --timeout x":  "--timeout",
 	} {
 		if status, _, errs := executeLine(t, strings.Fields("status "+line)...); status != 2 || !strings.Contains(errs, want) {

@@ -73,10 +73,10 @@ func documentedTLS(t *testing.T, root, dir string) (env []string) {
 	return env
 }
 
-// serveJob starts two served ranks and maps the docs' ports to their addresses.
-func serveJob(t *testing.T, cluster *testbed.Cluster, rankmesh, name string, env []string) map[string]string {
+// startServed returns a job of two served ranks once it has formed.
+func startServed(t *testing.T, cluster *testbed.Cluster, rankmesh, name string, env ...string) []*testbed.Process {
 	ctx := testContext(t)
-	job := testbed.Job{Name: name, Size: 2, Env: append(env, "RANKMESH_DEBUG=1", "RANKMESH_HEALTH_LISTEN=127.0.0.1:0")}
+	job := testbed.Job{Name: name, Size: 2, Env: append(env, "RANKMESH_DEBUG=1")}
 	var ranks []*testbed.Process
 	for i := range job.Size {
 		p, err := cluster.StartRank(job, i, rankmesh, "serve")
@@ -87,6 +87,12 @@ func serveJob(t *testing.T, cluster *testbed.Cluster, rankmesh, name string, env
 		_, err := p.Await(ctx, "entered an epoch")
 		must(t, err)
 	}
+	return ranks
+}
+
+// serveJob starts a job and maps the docs' ports to its addresses.
+func serveJob(t *testing.T, cluster *testbed.Cluster, rankmesh, name string, env []string) map[string]string {
+	ranks := startServed(t, cluster, rankmesh, name, append(env, "RANKMESH_HEALTH_LISTEN=127.0.0.1:0")...)
 	addresses := make(map[string]string)
 	for port, role := range docsPorts {
 		addresses[port] = regexp.MustCompile(`setting=` + role.setting + ` address=(\S+)`).FindStringSubmatch(ranks[role.rank].Output())[1]

@@ -37,14 +37,19 @@ func (r *Report) Diagnose() (sentence string, stuck bool) {
 	if len(silent) > 0 {
 		return subject(silent, "does not answer", "do not answer"), true
 	}
-	running := r.where(func(k *Rank) bool { return r.current(k) && k.State() == "running" })
+	running := r.Running()
 	switch {
-	case len(running) == 0:
+	case running == 0:
 		return "no running rank could be asked", false
-	case len(running) < len(members):
-		return fmt.Sprintf("%d of %d ranks are known to be running, and none of them is held up", len(running), len(members)), false
+	case running < len(members):
+		return fmt.Sprintf("%d of %d ranks are known to be running, and none of them is held up", running, len(members)), false
 	}
-	return count(len(running), "rank is", "ranks are") + " running, and no call is held up", false
+	return count(running, "rank is", "ranks are") + " running, and no call is held up", false
+}
+
+// Running counts the members that answer as running in the report's epoch.
+func (r *Report) Running() int {
+	return len(r.where(func(k *Rank) bool { return r.current(k) && k.State() == "running" }))
 }
 
 func (r *Report) where(test func(*Rank) bool) (ranks []*Rank) {

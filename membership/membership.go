@@ -71,6 +71,9 @@ type Progress struct {
 	Applied int64 `json:"applied,omitempty"`
 	// Held says that the rank has the next step's result, but has not applied it.
 	Held bool `json:"held,omitempty"`
+	// Vacant says that a served rank reports for a driver that has gone, so
+	// that the report counts as idle even if the next driver is there.
+	Vacant bool `json:"-"`
 
 	_ struct{}
 }

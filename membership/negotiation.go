@@ -31,7 +31,7 @@ type negotiation struct {
 }
 
 func newNegotiation(a *agent, r Report) *negotiation {
-	n := &negotiation{agent: a, report: r, began: a.env.now(), beganIdle: a.idle.Load()}
+	n := &negotiation{agent: a, report: r, began: a.env.now(), beganIdle: a.idle.Load() || r.Progress.Vacant}
 	n.status = "waiting for the other ranks"
 	n.prober = prober{via: a.env, probes: map[uint64]probe{}, sleep: &n.waiting}
 	return n
@@ -202,7 +202,8 @@ func (n *negotiation) follow(ctx context.Context, h head) error {
 
 func (n *negotiation) refusal(refused []refusal) error {
 	for _, r := range refused {
-		if r.Incarnation == n.cfg.Self.Incarnation {
+		// One that was a member has a good address, whatever the chair saw.
+		if r.Incarnation == n.cfg.Self.Incarnation && (r.Mismatch || !n.returning) {
 			return r.err()
 		}
 	}

@@ -134,6 +134,11 @@ const (
 	maxFailures = 100
 )
 
+// abortDelay lets the others finish a collective that this rank has finished.
+// An error that all ranks find in its result, such as a loss that is NaN, then
+// reaches each as its own, and not as an abort that is worth another attempt.
+const abortDelay = 200 * time.Millisecond
+
 // persist repeats attempt, in a new epoch after each failure of another rank.
 func (m *Machine) persist(ctx context.Context, attempt func() (done bool, err error)) error {
 	aborts, failures := 0, 0
@@ -149,6 +154,9 @@ func (m *Machine) persist(ctx context.Context, attempt func() (done bool, err er
 			continue
 		}
 		if m.phase != stopped {
+			if !m.world.Failed() {
+				m.world.Pause(ctx, abortDelay)
+			}
 			m.world.Abort(err.Error())
 			m.phase = stopped
 		}

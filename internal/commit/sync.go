@@ -45,6 +45,7 @@ func (m *Machine) sync(ctx context.Context) (restored bool, err error) {
 	}
 	from, err := chooseSource(offers, verdict.Applied)
 	if err != nil {
+		m.phase = stopped // every rank finds the same, unless an abort gets there first
 		return false, err
 	}
 	if m.world.Rank() == from.donor && !m.hasState {

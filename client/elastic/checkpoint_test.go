@@ -1,0 +1,74 @@
+package elastic_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/rankmesh/rankmesh/client"
+	"github.com/rankmesh/rankmesh/client/elastic"
+)
+
+func checkpointFile(dir string, step int64) string {
+	return filepath.Join(dir, fmt.Sprintf("step-%012d.ckpt", step))
+}
+
+// runTo runs a job to a step, with a directory for each rank.
+func runTo(t *testing.T, steps int, dirs ...string) *job {
+	j := newJob(t, len(dirs))
+	j.done = func(l *ledger) bool { return len(l.Sizes) >= steps }
+	j.setUp = func(r *rank) {
+		r.options = append(r.options, elastic.CheckpointDir(dirs[r.id]), elastic.CheckpointEvery(2))
+	}
+	j.run()
+	return j
+}
+
+func tear(t *testing.T, file string) {
+	t.Helper()
+	if err := os.Truncate(file, 70); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestResumeFromASharedDirectory(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("RANKMESH_CHECKPOINT_DIR", " "+dir+"\n")
+	runTo(t, 5, "", "").finished(0, 1)
+	tear(t, checkpointFile(dir, 5))
+	j := runTo(t, 6, "", "", "")
+	if j.sizes(j.finished(0, 1, 2), 2, 2, 2, 2, 3, 3); !j.logged(checkpointFile(dir, 5)) {
+		t.Error("the torn file was not named")
+	}
+}
+
+func TestNewestOfAllVolumesWins(t *testing.T) {
+	stale, newest, empty := t.TempDir(), t.TempDir(), t.TempDir()
+	runTo(t, 2, stale, newest).finished(0, 1)
+	runTo(t, 3, newest).finished(0)
+	j := runTo(t, 4, stale, empty, newest)
+	j.sizes(j.finished(0, 1, 2), 2, 2, 1, 3)
+	for _, dir := range []string{stale, newest, empty} {
+		if _, err := os.Stat(checkpointFile(dir, 4)); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestOnlyDamagedCheckpointsStopTheJob(t *testing.T) {
+	dir := t.TempDir()
+	runTo(t, 1, dir).finished(0)
+	tear(t, checkpointFile(dir, 1))
+	j := runTo(t, 2, t.TempDir(), dir)
+	j.failed(1, elastic.ErrStateLost, "damaged")
+	j.failed(0, elastic.ErrStateLost, "rank 1")
+}
+
+func TestUnusableDirectory(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "file")
+	if err := os.WriteFile(file, nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	runTo(t, 1, file).failed(0, client.ErrInvalidArgument, file, "RANKMESH_CHECKPOINT_DIR")
+}

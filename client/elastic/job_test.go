@@ -1,0 +1,210 @@
+package elastic_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/rankmesh/rankmesh/client"
+	"github.com/rankmesh/rankmesh/client/elastic"
+	"github.com/rankmesh/rankmesh/client/meshtest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A ledger is a job's state: each step takes one sample for each rank, so a
+// lost or doubled step shows in Samples.
+type ledger struct {
+	Samples []int
+	Sizes   []int // of the world, by step
+	Ballast []byte
+
+	beforeSave func(io.Writer) error
+}
+
+func (l *ledger) Save(w io.Writer) error {
+	if l.beforeSave != nil {
+		if err := l.beforeSave(w); err != nil {
+			return err
+		}
+	}
+	return gob.NewEncoder(w).Encode(l)
+}
+
+func (l *ledger) Load(r io.Reader) error {
+	*l = ledger{beforeSave: l.beforeSave}
+	return gob.NewDecoder(r).Decode(l)
+}
+
+// A rank is one process of a job, for a test to meddle with.
+type rank struct {
+	*elastic.Group
+	id      int
+	state   ledger
+	options []elastic.Option
+	err     error
+}
+
+// A job runs the ledger on a cluster. Its hooks may be nil.
+type job struct {
+	*meshtest.Cluster
+	t *testing.T
+	// setUp runs before New, during inside compute, and done before each step.
+	setUp  func(*rank)
+	during func(*rank, elastic.Step) error
+	done   func(*ledger) bool
+
+	mu    sync.Mutex
+	ranks map[int]*rank
+	log   bytes.Buffer
+}
+
+func newJob(t *testing.T, size int, opts ...meshtest.Option) *job {
+	j := &job{t: t, ranks: map[int]*rank{}, done: func(l *ledger) bool { return len(l.Sizes) >= 10 }}
+	logger := slog.New(slog.NewTextHandler(j, nil))
+	j.Cluster = meshtest.New(t, size, append([]meshtest.Option{
+		meshtest.FailureTimeout(time.Minute), meshtest.Configure(func(_ int, c *client.Config) { c.Logger = logger }),
+	}, opts...)...)
+	return j
+}
+
+func (j *job) Write(p []byte) (int, error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.log.Write(p)
+}
+
+func (j *job) logged(text string) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return strings.Contains(j.log.String(), text)
+}
+
+func (j *job) awaitLog(text string) {
+	for deadline := time.Now().Add(time.Minute); !j.logged(text); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			j.t.Errorf("the log never said %q", text)
+			return
+		}
+	}
+}
+
+func (j *job) run() {
+	j.Go(j.program)
+	j.Wait()
+}
+
+// program keeps its error for the test to judge.
+func (j *job) program(ctx context.Context, c *client.Comm) error {
+	r := &rank{options: []elastic.Option{elastic.LeaveOn()}}
+	if _, err := fmt.Sscanf(c.Members()[c.Rank()].Name, "rank-%d", &r.id); err != nil {
+		return err
+	}
+	j.mu.Lock()
+	j.ranks[r.id] = r
+	j.mu.Unlock()
+	if j.setUp != nil {
+		j.setUp(r)
+	}
+	if r.Group, r.err = elastic.New(ctx, c, &r.state, r.options...); r.err != nil {
+		return nil
+	}
+	for r.err == nil && !j.done(&r.state) {
+		r.err = j.step(ctx, r)
+	}
+	if r.err == nil {
+		r.err = r.Finish(ctx)
+	}
+	_ = r.Close() // it may repeat a mismatch
+	return nil
+}
+
+func (j *job) step(ctx context.Context, r *rank) error {
+	var taken []int
+	return r.Step(ctx, func(ctx context.Context, s elastic.Step) error {
+		if s.Number != int64(len(r.state.Sizes)) {
+			return fmt.Errorf("step %d follows %d steps", s.Number, len(r.state.Sizes))
+		}
+		if j.during != nil {
+			if err := j.during(r, s); err != nil {
+				return err
+			}
+		}
+		taken = make([]int, s.Comm.Size())
+		return client.Allgather(ctx, s.Comm, []int{len(r.state.Samples) + s.Comm.Rank()}, taken)
+	}, func() error {
+		r.state.Samples, r.state.Sizes = append(r.state.Samples, taken...), append(r.state.Sizes, len(taken))
+		return nil
+	})
+}
+
+// finished checks that the ranks ended with one state, which has each sample once.
+func (j *job) finished(ids ...int) *ledger {
+	j.t.Helper()
+	first := &j.ranks[ids[0]].state
+	for _, id := range ids {
+		r := j.ranks[id]
+		if r == nil || r.err != nil {
+			j.t.Fatalf("rank %d did not finish: %+v\n%s", id, r, &j.log)
+		}
+		if !slices.Equal(r.state.Samples, first.Samples) || !slices.Equal(r.state.Sizes, first.Sizes) || !bytes.Equal(r.state.Ballast, first.Ballast) {
+			j.t.Fatalf("ranks %d and %d differ: %v and %v", ids[0], id, first.Sizes, r.state.Sizes)
+		}
+	}
+	for i, sample := range first.Samples {
+		if sample != i {
+			j.t.Fatalf("the samples are %v", first.Samples)
+		}
+	}
+	return first
+}
+
+func (j *job) failed(id int, class error, texts ...string) {
+	j.t.Helper()
+	err := j.ranks[id].err
+	if !errors.Is(err, class) || slices.ContainsFunc(texts, func(s string) bool { return !strings.Contains(err.Error(), s) }) {
+		j.t.Fatalf("rank %d: got %v, want %v and %q", id, err, class, texts)
+	}
+}
+
+func (j *job) sizes(l *ledger, want ...int) {
+	j.t.Helper()
+	if !slices.Equal(l.Sizes, want) {
+		j.t.Errorf("the steps had %v ranks, want %v", l.Sizes, want)
+	}
+}
+
+// at returns a hook that calls f once, as a rank begins a step.
+func at(id int, step int64, f func(*rank)) func(*rank, elastic.Step) error {
+	var once sync.Once
+	return func(r *rank, s elastic.Step) error {
+		if r.id == id && s.Number == step {
+			once.Do(func() { f(r) })
+		}
+		return nil
+	}
+}
+
+// untilWorldWas ends a job once its size has taken the given values in turn.
+func untilWorldWas(sizes ...int) func(*ledger) bool {
+	return func(l *ledger) bool {
+		rest := sizes
+		for _, size := range l.Sizes {
+			if len(rest) > 0 && size == rest[0] {
+				rest = rest[1:]
+			}
+		}
+		return len(rest) == 0
+	}
+}

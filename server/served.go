@@ -2,6 +2,7 @@ package server
 
 import (
 	"log/slog"
+	"slices"
 	"time"
 )
 
@@ -10,6 +11,10 @@ import (
 // Leave ends the rank's part in the epoch as Close does, but keeps the rank in
 // the job: Reform may follow.
 func (c *Comm) Leave() error { return c.epoch.leave() }
+
+// Deserted reports whether a member has said goodbye, so that a new collective
+// could only fail.
+func (c *Comm) Deserted() bool { return slices.ContainsFunc(c.members, c.epoch.mesh.Left) }
 
 // FailureTimeout returns how long a peer may be silent.
 func (r *Rank) FailureTimeout() time.Duration { return r.cfg.FailureTimeout }

@@ -72,7 +72,7 @@ func (k *keeper) reform(ctx context.Context, world *server.Comm) (*server.Comm, 
 	return next, err
 }
 
-func spent(world *server.Comm) bool { return world.Err() != nil || world.Wanted() }
+func spent(world *server.Comm) bool { return world.Err() != nil || world.Wanted() || world.Deserted() }
 
 // hold lends the world until its epoch should end. It returns the rank's latest
 // world, which is another if a driver has reformed.

@@ -88,6 +88,7 @@ func (c *Comm) Close() error {
 	if !c.valid() {
 		return nil
 	}
+	c.order.flush()
 	return c.backend.Close()
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 )
 
 // messageOrder keeps sends and receives in the order in which the program
@@ -67,5 +68,27 @@ func (o *messageOrder) leave(t *turn) {
 	if i := slices.Index(o.open, t); i >= 0 {
 		o.open = slices.Delete(o.open, i, i+1)
 		close(t.over)
+	}
+}
+
+// flushLimit bounds flush, for a backend that takes sends only one by one.
+const flushLimit = 5 * time.Second
+
+// flush waits until the backend has the sends that were started, so that
+// closing it delivers them.
+func (o *messageOrder) flush() {
+	o.mu.Lock()
+	open := slices.Clone(o.open)
+	o.mu.Unlock()
+	limit := time.After(flushLimit)
+	for _, t := range open {
+		if t.direction == incoming {
+			continue
+		}
+		select {
+		case <-t.over:
+		case <-limit:
+			return
+		}
 	}
 }

@@ -41,7 +41,7 @@ func Send[T any](ctx context.Context, c *Comm, buf []T, dest, tag int) error {
 	if err != nil {
 		return err
 	}
-	_, err = c.transfer(ctx, c.order.enter(m))
+	_, err = c.transfer(ctx, m)
 	return err
 }
 
@@ -67,7 +67,7 @@ func Recv[T any](ctx context.Context, c *Comm, buf []T, source, tag int) (Envelo
 	if err != nil {
 		return Envelope{}, err
 	}
-	return c.transfer(ctx, c.order.enter(m))
+	return c.transfer(ctx, m)
 }
 
 // IRecv starts [Recv] and returns at once. The call uses ctx and buf until the
@@ -97,7 +97,7 @@ func Sendrecv[T any](ctx context.Context, c *Comm, send []T, dest, sendTag int, 
 		return Envelope{}, fault.Invalid("send and recv overlap, and Sendrecv does not work in place; pass separate slices")
 	}
 	sending := c.startTransfer(ctx, out)
-	envelope, err := c.transfer(ctx, c.order.enter(in))
+	envelope, err := c.transfer(ctx, in)
 	if sendErr := sending.Wait(); err == nil && sendErr != nil {
 		return Envelope{}, sendErr
 	}
@@ -154,7 +154,7 @@ func (c *Comm) startTransfer(ctx context.Context, m message) *Request {
 	}
 	r, t := new(Request), c.order.enter(m)
 	r.pending = spawn(func() (err error) {
-		if r.envelope, err = c.transfer(ctx, t); watch != nil {
+		if r.envelope, err = c.takeTurn(ctx, t); watch != nil {
 			return watch.verify(err)
 		}
 		return err
@@ -162,21 +162,34 @@ func (c *Comm) startTransfer(ctx context.Context, m message) *Request {
 	return r
 }
 
-// transfer sends or receives a message when its turn has come.
-func (c *Comm) transfer(ctx context.Context, t *turn) (Envelope, error) {
-	defer c.order.leave(t)
-	t.wait(ctx)
-	m := server.Message{Peer: t.peer, Tag: t.tag, Type: t.element, Data: t.data, Posted: func() { c.order.leave(t) }}
-	switch {
-	case t.peer == NoRank && t.direction == incoming:
-		return Envelope{Source: NoRank, Tag: AnyTag}, nil
-	case t.peer == NoRank:
-		return Envelope{}, nil
-	case t.direction == outgoing:
-		return Envelope{}, c.backend.Send(ctx, m)
-	case t.peer == AnySource:
-		m.Peer = server.Any
+// transfer makes a blocking send or receive, which needs a turn only if others
+// are still on their way to the backend.
+func (c *Comm) transfer(ctx context.Context, m message) (Envelope, error) {
+	if c.order.idle() {
+		return c.post(ctx, m, nil)
 	}
-	e, err := c.backend.Recv(ctx, m)
+	return c.takeTurn(ctx, c.order.enter(m))
+}
+
+func (c *Comm) takeTurn(ctx context.Context, t *turn) (Envelope, error) {
+	leave := func() { c.order.leave(t) }
+	defer leave()
+	t.wait(ctx)
+	return c.post(ctx, t.message, leave)
+}
+
+func (c *Comm) post(ctx context.Context, m message, posted func()) (Envelope, error) {
+	args := server.Message{Peer: m.peer, Tag: m.tag, Type: m.element, Data: m.data, Posted: posted}
+	switch {
+	case m.peer == NoRank && m.direction == incoming:
+		return Envelope{Source: NoRank, Tag: AnyTag}, nil
+	case m.peer == NoRank:
+		return Envelope{}, nil
+	case m.direction == outgoing:
+		return Envelope{}, c.backend.Send(ctx, args)
+	case m.peer == AnySource:
+		args.Peer = server.Any
+	}
+	e, err := c.backend.Recv(ctx, args)
 	return Envelope{Source: e.Source, Tag: e.Tag, Count: e.Count}, err
 }

@@ -33,6 +33,12 @@ func (m message) competesWith(other message) bool {
 		(m.tag == other.tag || m.tag == AnyTag || other.tag == AnyTag)
 }
 
+func (o *messageOrder) idle() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return len(o.open) == 0
+}
+
 func (o *messageOrder) enter(m message) *turn {
 	o.mu.Lock()
 	defer o.mu.Unlock()

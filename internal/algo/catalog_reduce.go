@@ -45,6 +45,9 @@ var allreduces = []Algorithm{
 		Rounds:      "2L", Sent: "2n(p-1)/p",
 		build: func(b *builder) {
 			b.split(b.Size, b.Size/2)
+			if b.Size > 2 { // the middle rounds carry too little to fill a link alone
+				b.pipeline(2 * ceilLog(b.Size))
+			}
 			b.everyone().circulantAllreduce()
 		},
 	},
@@ -59,7 +62,7 @@ var allreduces = []Algorithm{
 		Description: "Binomial reduce, then binomial broadcast. The fewest messages in all.",
 		Rounds:      "2L", Sent: "Ln",
 		build: func(b *builder) {
-			b.pipeline(2 * ceilLog(b.Size))
+			b.pipeline(ceilLog(b.Size) / 2) // more would make rank 0 receive and send by turns
 			b.everyone().upAndDown(binomial, only(0))
 		},
 	},

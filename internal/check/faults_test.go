@@ -1,3 +1,7 @@
+// The checker has no concurrency, and the race detector would only slow it.
+
+//go:build !race
+
 package check
 
 import (

@@ -215,3 +215,23 @@ func TestAPanickingOperatorFailsTheCallEverywhere(t *testing.T) {
 		return nil
 	})
 }
+
+func TestARankThatGivesUpAndLeavesAtOnceStillGivesItsCause(t *testing.T) {
+	t.Parallel()
+	for quitter := range 3 {
+		gone := make(chan struct{})
+		meshtest.Run(t, 3, func(ctx context.Context, c *client.Comm) error {
+			if c.Rank() != quitter {
+				<-gone
+				return blames(client.Barrier(ctx, c), client.ErrAborted, fmt.Sprint("rank-", quitter))
+			}
+			defer close(gone)
+			over, cancel := context.WithCancel(ctx)
+			cancel()
+			if err := client.Barrier(over, c); !errors.Is(err, context.Canceled) {
+				return fmt.Errorf("want the context's error, got: %w", err)
+			}
+			return c.Close()
+		})
+	}
+}

@@ -64,7 +64,7 @@ func (c *Comm) exchange(ctx context.Context, m Message, sending bool) (*post.Op,
 	case m.Type.Size() > 0 && len(m.Data)%m.Type.Size() != 0:
 		return nil, fault.Invalid("%s: %d bytes are not a whole number of %s", name, len(m.Data), m.Type)
 	}
-	op := &post.Op{Peer: m.Peer, Tag: m.Tag, Type: m.Type.String(), Data: m.Data}
+	op := &post.Op{Peer: m.Peer, Tag: m.Tag, Type: m.Type, Data: m.Data}
 	if m.Peer != Any {
 		op.Peer = c.members[m.Peer]
 	}

@@ -30,17 +30,17 @@ const (
 // held.
 func (m *Mesh) need(rank int) *peer {
 	p := m.peer(rank)
-	if p.link == nil && !p.dialing && m.Err() == nil {
+	if p.link == nil && !p.dialing {
 		p.dialing = true
 		m.spawn(func() { m.dial(p) })
 	}
 	return p
 }
 
-// dial tries until there is a link, whoever made it, or the epoch is over. The
-// monitor decides when it has taken too long.
+// dial tries until there is a link, whoever made it. The monitor decides when
+// it has taken too long. It goes on after a failure, to pass on the cause.
 func (m *Mesh) dial(p *peer) {
-	settled := func() bool { return p.link != nil || m.Err() != nil }
+	settled := func() bool { return p.link != nil || p.informed || p.suspect }
 	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
 		err := m.dialOnce(p)
 		m.mu.Lock()
@@ -71,9 +71,11 @@ func (m *Mesh) loopbackHint(p *peer) string {
 func (m *Mesh) absent(p *peer, how string) {
 	if g := m.goodbyes[p.rank]; g != nil {
 		m.failLeft(g)
-		return
+	} else if m.Err() == nil {
+		m.lose(p, "%s", how)
 	}
-	m.lose(p, "%s", how)
+	p.informed = true
+	m.notify()
 }
 
 // connect returns a gRPC client with exactly one connection. TCP is dialled
@@ -157,6 +159,8 @@ func (m *Mesh) welcomed(l *link, hello *pb.Hello, w *pb.Welcome) (bool, error) {
 	case pb.Welcome_ANSWER_CROSSED, pb.Welcome_ANSWER_EARLY:
 		p.silent = 0
 	case pb.Welcome_ANSWER_OVER:
+		p.informed = true
+		m.notify()
 		if w.GetCause() != nil {
 			m.adopt(w.GetCause())
 		} else {

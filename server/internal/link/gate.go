@@ -174,7 +174,7 @@ func (m *Mesh) vet(h *pb.Hello) (*Mesh, *pb.Welcome, error) {
 func (m *Mesh) admit(l *link, h *pb.Hello) *pb.Welcome {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.Err() != nil {
+	if m.closed {
 		return &pb.Welcome{Answer: pb.Welcome_ANSWER_OVER, Cause: m.abort}
 	}
 	l.peer = m.peer(int(h.GetFromRank()))

@@ -25,6 +25,7 @@ type peer struct {
 	silent   time.Duration // while we were awake to listen
 	received uint64        // the link's bytes when silent was last reset
 	suspect  bool
+	informed bool          // it knows that the epoch is over, or is past caring
 	waited   time.Duration // by calls on streams that have closed
 
 	readers  int  // data streams that may still bring chunks
@@ -51,7 +52,6 @@ type link struct {
 
 	// Guarded by the mesh's mu.
 	down      bool
-	aborted   bool // the peer knows that the epoch has failed
 	farewell  bool // the peer has answered our goodbye
 	beat      int64
 	beatHeard time.Duration
@@ -160,7 +160,7 @@ func (m *Mesh) handle(l *link, s *pb.Signal) {
 			}
 		}
 	case *pb.Signal_Abort:
-		l.aborted = true
+		l.peer.informed = true
 		m.adopt(kind.Abort)
 		m.notify()
 	case *pb.Signal_Goodbye:
@@ -178,7 +178,7 @@ func (m *Mesh) handle(l *link, s *pb.Signal) {
 // broken notes that a link's control stream has ended. mu is held.
 func (m *Mesh) broken(l *link) {
 	l.down = true
-	if m.goodbyes[l.peer.rank] == nil && !l.aborted && !m.closed {
+	if m.goodbyes[l.peer.rank] == nil && !l.peer.informed && !m.closed {
 		m.lose(l.peer, "closed its connection without a goodbye")
 	}
 	for _, c := range m.channels {

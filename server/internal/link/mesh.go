@@ -142,9 +142,16 @@ func (m *Mesh) isRank(rank int32) bool { return rank >= 0 && int(rank) < len(m.c
 // who would otherwise blame this rank.
 func (m *Mesh) Close() {
 	m.until(min(time.Second, m.cfg.Timeout), func() bool {
-		return m.abort == nil || m.everyLink(func(l *link) bool { return l.aborted || l.peer.suspect })
+		return m.abort == nil || len(m.cfg.Members) == 1 || m.knows(m.need(m.neighbour(+1))) && m.knows(m.need(m.neighbour(-1))) &&
+			m.everyLink(func(l *link) bool { return m.knows(l.peer) })
 	})
 	m.Drop()
+}
+
+// knows reports whether a peer needs no more news of the failure. mu is held.
+func (m *Mesh) knows(p *peer) bool {
+	lost := m.abort.GetCause() == pb.Abort_CAUSE_PEER_LOST && int(m.abort.GetRank()) == p.rank
+	return p.informed || p.suspect || lost || p.link != nil && p.link.down
 }
 
 // Drop closes the links at once, and waits for their goroutines.

@@ -80,8 +80,8 @@ func (o *Office) match(l *letter, op *Op) {
 		err = o.mesh.Fail(fault.ErrMismatch, l.source, "with tag %d, %s sent type %q but %s receives type %q",
 			l.tag, from, ledger.Decode(l.call).Type, to, op.Type)
 	case l.total > uint64(len(op.Data)):
-		err = o.mesh.Fail(fault.ErrMismatch, l.source, "with tag %d, %s sent a count of %d bytes but %s has room for %d",
-			l.tag, from, l.total, to, len(op.Data))
+		err = o.mesh.Fail(fault.ErrMismatch, l.source, "with tag %d, %s sent count %d but %s has room for %d",
+			l.tag, from, l.total/uint64(max(op.Type.Size(), 1)), to, len(op.Data)/max(op.Type.Size(), 1))
 	}
 	if err != nil {
 		op.finish(err)

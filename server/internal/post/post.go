@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/rankmesh/rankmesh/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 	"github.com/rankmesh/rankmesh/server/internal/ledger"
@@ -22,7 +23,7 @@ const Any = -1
 // An Op is one send or receive. Peers are ranks of the world.
 type Op struct {
 	Peer, Tag int
-	Type      string
+	Type      colls.Type
 	Data      []byte
 
 	// Done is closed once Err is set and, for a receive, Peer, Tag and Data
@@ -100,7 +101,7 @@ func (o *Office) Recv(op *Op) {
 
 func (o *Office) start(op *Op, begin func()) {
 	op.Done = make(chan struct{})
-	op.call = (&ledger.Descriptor{Type: op.Type}).Append(nil)
+	op.call = (&ledger.Descriptor{Type: op.Type.String()}).Append(nil)
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if err := o.mesh.Err(); err != nil {

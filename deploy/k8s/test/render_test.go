@@ -239,6 +239,14 @@ func TestSidecarInJob(t *testing.T) {
 	equal(t, "only the rank has probes", rank.ReadinessProbe != nil && program.ReadinessProbe == nil, true)
 }
 
+func TestProgramsIdleInAStatefulSet(t *testing.T) {
+	t.Parallel()
+	for _, sidecar := range []string{"false", "true"} {
+		c := render(t, "demo", "{program: {command: [x]}, sidecar: {enabled: "+sidecar+"}}")[ranks].pod(t).Containers[0]
+		equal(t, "with sidecar "+sidecar, c.variable("RANKMESH_IDLE"), "true")
+	}
+}
+
 func TestExternalEtcd(t *testing.T) {
 	t.Parallel()
 	c := render(t, "demo", external)[ranks].pod(t).Containers[0]

@@ -75,17 +75,22 @@ func TestTraining(t *testing.T) {
 	j.continued(at)
 
 	n.step("restart a pod of the finished run")
-	j.must("kubectl", "delete", "pod", j.pod(1))
-	if out := j.says(j.pod(1), "idling"); strings.Contains(out, "step=") {
-		t.Errorf("it trained again:\n%s", out)
-	}
-	j.must("kubectl", "wait", "--for=condition=Ready", "--timeout=-1s", "pods", j.selector("rank"))
-	equal(t, "restarts", strings.Join(j.pods(".status.containerStatuses[0].restartCount"), ""), "000")
+	j.staysFinished(3)
 
 	n.step("train undisturbed, as a Job on the same etcd")
 	calm := n.install("calm", trainer(steps, "0s"), "workload=Job,replicas=2", j.borrow())
 	equal(t, "model", model, calm.completes(2))
 	n.step("done")
+}
+
+// staysFinished checks that a new pod of a finished run idles, and that no program exits.
+func (j *job) staysFinished(size int) {
+	j.must("kubectl", "delete", "pod", j.pod(1))
+	if out := j.says(j.pod(1), "idling"); strings.Contains(out, "step=") {
+		j.t.Errorf("it trained again:\n%s", out)
+	}
+	j.must("kubectl", "wait", "--for=condition=Ready", "--timeout=-1s", "pods", j.selector("rank"))
+	equal(j.t, "restarts", strings.Join(j.pods(".status.containerStatuses[0].restartCount"), ""), strings.Repeat("0", size))
 }
 
 // continued checks that the pods, all new since then, have not gone back before it.
@@ -126,6 +131,27 @@ func TestSidecar(t *testing.T) {
 	finite := n.install("finite", trainer(steps, "0s"), "sidecar.enabled=true,workload=Job,replicas=2", j.borrow(),
 		"tls.existingSecret="+j.full+"-tls,tls.serverName=localhost")
 	finite.completes(2)
+	n.step("done")
+}
+
+// TestFinishedSidecars ends a run under a StatefulSet, in plaintext, and starts another.
+func TestFinishedSidecars(t *testing.T) {
+	if testing.Short() {
+		t.Skip("TestTraining finishes a run too")
+	}
+	n := newNamespace(t)
+	n.step("install")
+	j := n.install("plain", trainer(steps/4, "0s"), "sidecar.enabled=true,replicas=2,tls.enabled=false,etcd.tls.enabled=false")
+	model := j.model(j.pods(".metadata.name"))
+
+	n.step("restart a pod of the finished run")
+	j.staysFinished(2)
+
+	n.step("change the deployment's token")
+	old := j.pods(".metadata.uid")
+	j.upgrade("deploymentToken=again")
+	j.replaced(old, 2)
+	equal(t, "model", j.model(j.pods(".metadata.name")), model)
 	n.step("done")
 }
 

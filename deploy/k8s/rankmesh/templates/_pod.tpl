@@ -84,9 +84,6 @@ imagePullSecrets: {{ toJson . }}
 - {name: RANKMESH_LISTEN, value: ":7400"}
 - {name: RANKMESH_HEALTH_LISTEN, value: ":7401"}
 - {name: RANKMESH_METRICS_LISTEN, value: ":7402"}
-{{- if eq .Values.workload "StatefulSet" }}
-- {name: RANKMESH_IDLE, value: "true"}
-{{- end }}
 {{- with .Values.rank }}
 {{- $rules := ternary "" "/etc/rankmesh/rules/rules" (empty .rules) }}
 {{- range $name, $value := dict "FAILURE_TIMEOUT" .failureTimeout "ALGORITHMS" .algorithms "RULES" $rules "DEBUG" .debug }}
@@ -137,6 +134,9 @@ ports:
 - {name: RANKMESH_TARGET, value: "unix:///run/rankmesh/rank.sock"}
 {{- else }}
 {{ include "rankmesh.rankEnv" . }}
+{{- end }}
+{{- if eq .Values.workload "StatefulSet" }}
+- {name: RANKMESH_IDLE, value: "true"}
 {{- end }}
 {{- if include "rankmesh.checkpoint" . }}
 - {name: RANKMESH_CHECKPOINT_DIR, value: {{ quote .Values.checkpoint.mountPath }}}

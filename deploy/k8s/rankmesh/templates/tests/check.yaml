@@ -16,7 +16,7 @@ spec:
       {{- if include "rankmesh.drivable" . }}
       command: [rankmesh, check, --ranks, "{{ int .Values.replicas }}"]
       {{- else }}
-      command: [rankmesh, status]
+      command: [rankmesh, status, --expect, "{{ int .Values.replicas }}", --within, 2m]
       {{- end }}
       env:
         {{- include "rankmesh.jobEnv" . | nindent 8 }}

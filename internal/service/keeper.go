@@ -65,9 +65,10 @@ func (k *keeper) run(ctx context.Context) error {
 }
 
 func (k *keeper) reform(ctx context.Context, world *server.Comm) (*server.Comm, error) {
-	next, err := world.Reform(ctx, membership.Progress{})
+	vacant := membership.Progress{Vacant: true} // even if the next driver already waits
+	next, err := world.Reform(ctx, vacant)
 	if errors.Is(err, fault.ErrEvicted) { // twice means that a namesake has taken over
-		return world.Reform(ctx, membership.Progress{})
+		return world.Reform(ctx, vacant)
 	}
 	return next, err
 }

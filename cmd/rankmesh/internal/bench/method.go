@@ -3,6 +3,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime/debug"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/algo"
 	"github.com/rankmesh/rankmesh/internal/timing"
 )
 
@@ -26,7 +28,7 @@ type Case struct {
 type Result struct {
 	Case
 	Ranks int
-	// Used is the algorithm that ran, if an Observer was installed.
+	// Used is the algorithm that ran, or where no Observer saw it the one asked for.
 	Used string
 	// Usec is the time of one call, in microseconds.
 	Usec float64
@@ -80,7 +82,7 @@ func (r *Runner) Run(ctx context.Context, c Case) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	result := Result{Case: c, Ranks: comm.Size(), Used: r.observer.algorithm, Usec: seconds * 1e6}
+	result := Result{Case: c, Ranks: comm.Size(), Used: cmp.Or(r.observer.algorithm, c.Algorithm, algo.Default), Usec: seconds * 1e6}
 	result.AlgBW = float64(w.elements*elementSize) / seconds / 1e9
 	result.BusBW = result.AlgBW * w.busFactor
 	if r.memory == nil {

@@ -39,8 +39,8 @@ func TestLedgerCatchesEachViolation(t *testing.T) {
 func TestShareLeavesOutStalls(t *testing.T) {
 	l, start := newLedger(), time.Unix(0, 0)
 	var last testbed.Event
-	for i, second := range []time.Duration{1, 2, 3, 9, 10} {
-		e := testbed.Event{Epoch: 1, Size: 2, Step: int64(i + 1), At: start.Add(second * time.Second)}
+	for i, second := range []int64{1, 2, 3, 9, 10} {
+		e := testbed.Event{Epoch: 1, Size: 2, Step: int64(i + 1), At: time.Unix(second, 0)}
 		if err := l.record(last, e); err != nil {
 			t.Fatal(err)
 		}

@@ -53,8 +53,8 @@ func (r *results) plot() string {
 	slices.Sort(sizes)
 	width := marginLeft + float64(max(len(ops), 3))*(panelWidth+gapX)
 	height := marginTop + float64(len(r.setups))*(panelHeight+gapY) - 40
-	fmt.Fprintf(&c, `<svg xmlns="http://www.w3.org/2000/svg" width="%.0f" height="%.0f" viewBox="0 0 %[1].0f %[2].0f"`+
-		` font-family="sans-serif" font-size="12" fill="#222">`+"\n", width, height)
+	fmt.Fprintf(&c, `<svg xmlns="http://www.w3.org/2000/svg" width="%.0f" height="%.0f" viewBox="0 0 %.0f %.0f"`+
+		` font-family="sans-serif" font-size="12" fill="#222">`+"\n", width, height, width, height)
 	c.WriteString(`<rect width="100%" height="100%" fill="white"/>` + "\n")
 	c.text(marginLeft, 24, `font-size="16" font-weight="bold"`, "Speed relative to the fastest other library (higher is better)")
 	x := marginLeft

@@ -24,7 +24,7 @@ RANKMESH_ETCD.`,
 				fmt.Fprintf(cmd.OutOrStdout(), "%s\n\nExamples:\n%s\n\n", cmd.Long, cmd.Example)
 			}
 			// etcd's gateway and grpc-proxy subcommands read os.Args, not the argument.
-			os.Args = append([]string{"etcd"}, args...) //nolint:reassign // see above
+			os.Args = append([]string{"etcd"}, args...)
 			etcdmain.Main(os.Args)
 		},
 	}

@@ -48,7 +48,7 @@ func TestTraining(t *testing.T) {
 	n.step("stop etcd, and start it again")
 	j.must("kubectl", "scale", "statefulset", j.full+"-etcd", "--replicas=0")
 	j.must("kubectl", "wait", "--for=delete", "--timeout=-1s", "pod/"+j.full+"-etcd-0")
-	at = j.trains(3, progress{})
+	at = j.trains(3, progress{}) // wherever it is, now that etcd has gone
 	at = j.trains(3, progress{step: at.step + 4})
 	j.must("kubectl", "scale", "statefulset", j.full+"-etcd", "--replicas=1")
 	j.rolledOut("-etcd")
@@ -142,7 +142,8 @@ func TestFinishedSidecars(t *testing.T) {
 	n := newNamespace(t)
 	n.step("install")
 	j := n.install("plain", trainer(steps/4, "0s"), "sidecar.enabled=true,replicas=2,tls.enabled=false,etcd.tls.enabled=false")
-	model := j.model(j.pods(".metadata.name"))
+	pods := []string{j.pod(0), j.pod(1)}
+	model := j.model(pods)
 
 	n.step("restart a pod of the finished run")
 	j.staysFinished(2)
@@ -151,7 +152,7 @@ func TestFinishedSidecars(t *testing.T) {
 	old := j.pods(".metadata.uid")
 	j.upgrade("deploymentToken=again")
 	j.replaced(old, 2)
-	equal(t, "model", j.model(j.pods(".metadata.name")), model)
+	equal(t, "model", j.model(pods), model)
 	n.step("done")
 }
 

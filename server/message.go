@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/rankmesh/rankmesh/colls"
@@ -68,7 +69,9 @@ func (c *Comm) exchange(ctx context.Context, m Message, sending bool) (*post.Op,
 	if m.Peer != Any {
 		op.Peer = c.members[m.Peer]
 	}
-	title := func() string { return fmt.Sprintf("%s (peer %d, tag %d)", j.descriptor.Collective, m.Peer, m.Tag) }
+	title := func() string {
+		return fmt.Sprintf("%s (peer %s, tag %s)", j.descriptor.Collective, numberOrAny(m.Peer), numberOrAny(m.Tag))
+	}
 
 	began, watch := time.Now(), c.watch(ctx, &j, 0)
 	start(op)
@@ -93,4 +96,11 @@ func (c *Comm) exchange(ctx context.Context, m Message, sending bool) (*post.Op,
 	}
 	watch.end(c, time.Since(began), err)
 	return op, err
+}
+
+func numberOrAny(n int) string {
+	if n == Any {
+		return "any"
+	}
+	return strconv.Itoa(n)
 }

@@ -164,7 +164,7 @@ func (r *Rank) loadRules() (agreement string, err error) {
 			return "", fmt.Errorf("RANKMESH_ALGORITHMS: %w", err)
 		}
 	}
-	return fmt.Sprintf("RANKMESH_RULES=%s RANKMESH_CHUNK_SIZE=%d", digest, r.cfg.ChunkSize), nil
+	return fmt.Sprintf("RANKMESH_RULES=%s RANKMESH_CHUNK_SIZE=%d TLS=%t", digest, r.cfg.ChunkSize, r.cfg.certs != nil), nil
 }
 
 // Addr returns the address that the rank listens on, or nil if there is none.

@@ -92,7 +92,8 @@ func (o *Office) Recv(op *Op) {
 			return
 		}
 		l := o.early[i]
-		o.early = slices.Delete(o.early, i, i+1)
+		copy(o.early[1:], o.early[:i]) // costs no more than the search did
+		o.early[0], o.early = nil, o.early[1:]
 		o.earlyLen -= letterCost + len(l.kept)
 		o.match(l, op)
 		o.deliver(l)

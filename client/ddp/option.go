@@ -18,7 +18,7 @@ type settings struct {
 }
 
 // WithBucketSize sets how many elements are reduced in one call. The default is
-// 1<<20. Smaller buckets start sooner, and pay the network's latency more often.
+// 1<<18. Smaller buckets start sooner, and pay the network's latency more often.
 func WithBucketSize(elements int) Option {
 	return Option{func(s *settings) { s.bucket = elements }}
 }
@@ -47,7 +47,7 @@ func WithReproducible(on bool) Option { return Option{func(s *settings) { s.repr
 func WithGradientLimit(limit float64) Option { return Option{func(s *settings) { s.limit = limit }} }
 
 func resolve(opts []Option) (settings, error) {
-	s := settings{bucket: 1 << 20, limit: 1 << 16}
+	s := settings{bucket: 1 << 18, limit: 1 << 16}
 	for _, o := range opts {
 		if o.apply != nil {
 			o.apply(&s)

@@ -19,16 +19,21 @@ var reproducibleRun = []string{"--reproducible", "--steps", "3000"}
 
 func TestOneModelWhateverTheRanksAndAlgorithm(t *testing.T) {
 	s := newSite(t)
-	jobs := []testbed.Job{{Name: "one", Size: 1}, {Name: "three", Size: 3}, {Name: "four", Size: 4}}
+	want := s.result(s.start(testbed.Job{Name: "one", Size: 1}, reproducibleRun...)...)
+	jobs := []testbed.Job{{Name: "three", Size: 3}, {Name: "four", Size: 4}}
 	for i, name := range allreduceAlgorithms() {
 		jobs = append(jobs, testbed.Job{Name: name, Size: 3 + i%2, Env: []string{"RANKMESH_ALGORITHMS=allreduce=" + name}})
 	}
-	var results []string
 	for _, job := range jobs {
-		results = append(results, s.result(s.start(job, reproducibleRun...)...))
-		t.Logf("%-12s %d ranks: %s", job.Name, job.Size, results[len(results)-1])
+		t.Run(job.Name, func(t *testing.T) {
+			s := *s
+			s.t = t
+			got := s.result(s.start(job, reproducibleRun...)...)
+			if t.Logf("%d ranks: %s", job.Size, got); got != want {
+				t.Errorf("one rank ends with %s", want)
+			}
+		})
 	}
-	oneResult(t, results, len(jobs))
 }
 
 func TestOneModelWithRanksKilledAndAdded(t *testing.T) {

@@ -31,7 +31,7 @@ func same[T comparable](err error, got []T, want ...T) error {
 // failsWith returns an error unless err is of the class and has all the words.
 func failsWith(err, class error, words ...string) error {
 	if !errors.Is(err, class) {
-		return errors.Join(fmt.Errorf("want an error of class %q", class), err)
+		return errors.Join(fmt.Errorf("want an error of class %q", class.Error()), err)
 	}
 	for _, word := range words {
 		if !strings.Contains(err.Error(), word) {

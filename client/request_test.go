@@ -3,7 +3,6 @@ package client_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"testing"
 	"time"
@@ -107,10 +106,11 @@ func TestADeadlineReachesTheOthersAsAnAbort(t *testing.T) {
 	meshtest.Run(t, 2, func(ctx context.Context, c *client.Comm) error {
 		if c.Rank() == 1 {
 			defer close(told)
-			err := errors.Join(await(ctx, gaveUp), client.Barrier(ctx, c, client.WithLabel("late")))
+			// Rank 0 did enter the first barrier, which may pass ahead of the news.
+			err := errors.Join(await(ctx, gaveUp), client.Barrier(ctx, c, client.WithLabel("late")), barrier(ctx, c))
 			var details *client.Error
 			if !errors.As(err, &details) || details.Rank != 0 || details.Name != "rank-0" || details.Epoch != c.Epoch() {
-				return fmt.Errorf("want rank 0 blamed, got %#v", details)
+				return errors.Join(errors.New("want rank 0 blamed in this epoch"), err)
 			}
 			return failsWith(err, client.ErrAborted, "deadline exceeded")
 		}

@@ -48,7 +48,8 @@ func TestBlocksOfAbsentNeighborsMayShareAPlace(t *testing.T) {
 }
 
 func TestKindsAreParsedAsPeopleWriteThem(t *testing.T) {
-	names := map[string]Kind{" All-Reduce\r\n": Allreduce, "MPI_Reduce_scatter": ReduceScatter, "broadcast": Bcast, "all_to_all": Alltoall}
+	names := map[string]Kind{"MPI_Reduce_scatter": ReduceScatter, "broadcast": Bcast, "all_to_all": Alltoall}
+	names[" All-Reduce\r\n"] = Allreduce
 	for k := Barrier; k.known(); k++ {
 		names[k.String()] = k
 	}

@@ -98,7 +98,7 @@ func (w *waiting) wakeBy(t time.Time) {
 // saying meanwhile what it waits for.
 func (a *agent) persist(ctx context.Context, try func(head) (bool, error), w *waiting) error {
 	began := a.env.now()
-	nextLog := began.Add(time.Second)
+	nextLog := began.Add(2 * time.Second)
 	for {
 		w.until = a.env.now().Add(time.Second)
 		h, err := a.env.head()
@@ -111,11 +111,13 @@ func (a *agent) persist(ctx context.Context, try func(head) (bool, error), w *wa
 		}
 		status, now := w.status, a.env.now()
 		if err != nil {
-			status = "waiting for " + err.Error()
+			if status = "waiting for " + err.Error(); ctx.Err() != nil {
+				status = w.status + ", and " + status // the store may not be to blame
+			}
 			w.wakeBy(now.Add(retryPause))
 		}
 		if !now.Before(nextLog) {
-			a.cfg.Logger.Info(status, "job", a.cfg.Job, "waited", now.Sub(began).Round(time.Second))
+			a.cfg.Logger.Warn(status, "job", a.cfg.Job, "waited", now.Sub(began).Round(time.Second))
 			nextLog = now.Add(10 * time.Second)
 		}
 		a.env.wait(ctx, w.until.Sub(now))

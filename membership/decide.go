@@ -128,11 +128,25 @@ func (v view) applicants(d *decision, running, certain bool) (fit []entry, final
 			fit = append(fit, e)
 		} else if !e.Returning && v.now.Sub(p.since) > v.timeout {
 			d.refused = append(d.refused, refusal{Incarnation: e.Incarnation, Reason: fmt.Sprintf(
-				"rank %q cannot reach rank %q at %q, which refuses connections or leads to another process: set RANKMESH_ADVERTISE to an address that the other ranks can reach",
-				v.self.Name, e.Name, e.Addr)})
+				"rank %q cannot reach rank %q at %q, which %s: set RANKMESH_ADVERTISE to an address that the other ranks can reach",
+				v.self.Name, e.Name, e.Addr, v.occupant(e))})
 		}
 	}
 	return fit, final
+}
+
+// occupant says what is at an entry's address, since the entry's owner is not.
+func (v view) occupant(e entry) string {
+	var others []string
+	for name, other := range v.entries {
+		if other.Addr == e.Addr && name != e.Name {
+			others = append(others, name)
+		}
+	}
+	if len(others) == 0 {
+		return "refuses connections or leads to another process"
+	}
+	return "is also the address of rank " + listNames(others)
 }
 
 func mismatch(e entry, want terms, whose string) refusal {

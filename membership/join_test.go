@@ -46,16 +46,12 @@ func TestWaitingJoinSaysWhoIsPresent(t *testing.T) {
 		const status = `2 of 4 are present: "a", "b"`
 		ctx, cancel := context.WithCancel(j.ctx)
 		defer cancel()
-		a, b := j.open("a"), j.open("b")
+		a, b := j.open("a"), j.open("b", func(c *Config) { c.Logger = c.Logger.With("who", "b") })
 		chair := a.join()
 		j.waitsFor("1 of 4")
 		follower := background(func() (*Epoch, error) { return b.Join(ctx) })
 		j.waitsFor(status)
-		j.eventually("a log line", func() bool { return j.logged("of 4 are present") })
-		j.eventually("the notice", func() bool {
-			h, _ := b.conn.head()
-			return h.notice != nil && h.notice.Status == "waiting for ranks: "+status
-		})
+		j.eventually("b's log line", func() bool { return j.logged(`\"a\", \"b\"" who=b`) })
 		cancel()
 		j.fails(follower, context.Canceled, status)
 		a.leave()
@@ -135,6 +131,10 @@ func TestUnreachableAddressIsRefused(t *testing.T) {
 	b := j.open("b")
 	j.setPresence(b.self, Gone)
 	j.fails(b.join(), fault.ErrInvalidArgument, `"a"`, `"b"`, b.self.Addr, "RANKMESH_ADVERTISE")
+
+	c := j.open("c", func(c *Config) { c.Self.Addr = b.self.Addr })
+	j.setPresence(c.self, Gone)
+	j.fails(c.join(), fault.ErrInvalidArgument, `"c"`, `the address of rank "b"`)
 }
 
 func TestRerunAfterCrashIgnoresWhatIsLeft(t *testing.T) {

@@ -15,7 +15,7 @@ func compareNames(a, b string) int {
 			return cmp.Or(cmp.Compare(len(x), len(y)), strings.Compare(a, b))
 		}
 		i, j := digits(x), digits(y)
-		order := 0
+		var order int
 		if i > 0 && j > 0 {
 			m, n := strings.TrimLeft(x[:i], "0"), strings.TrimLeft(y[:j], "0")
 			order = cmp.Or(cmp.Compare(len(m), len(n)), strings.Compare(m, n))

@@ -234,6 +234,9 @@ func (p *proc) Reform(ctx context.Context, progress membership.Progress) error {
 	if !slices.Equal(p.mesh.members, e.Members) || len(e.Members) < p.minSize || e.Number == 1 && len(e.Members) != p.size {
 		p.fail("epoch %s has the members %v on one rank and %v on another", id, p.mesh.members, e.Members)
 	}
+	if progress.HasState && (!e.Verdict.HasState || e.Verdict.Applied < progress.Applied) {
+		p.fail("%s has applied %d steps, but the verdict is %+v", p.self.Name, progress.Applied, e.Verdict)
+	}
 	if progress.Held && e.Verdict.Applied > progress.Applied {
 		p.note("committed by verdict")
 	} else if progress.Held {

@@ -3,6 +3,7 @@
 package test
 
 import (
+	"fmt"
 	"regexp"
 	"strings"
 	"testing"
@@ -86,12 +87,16 @@ func (j *job) inspect(rank int) {
 	}
 }
 
-// checkDashboard checks that a rank exports every metric that the dashboard draws.
+// checkDashboard checks that a rank exports every metric that the dashboard draws. Some await a heartbeat.
 func (j *job) checkDashboard() {
-	metrics := j.must("kubectl", "get", "--raw", "/api/v1/namespaces/"+j.name+"/pods/"+j.pod(2)+":7402/proxy/metrics")
-	for _, name := range regexp.MustCompile(`rankmesh_\w+`).FindAllString(read(j.t, chart+"/dashboards/rankmesh.json"), -1) {
-		if !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(metrics) {
-			j.t.Errorf("the dashboard draws %s, which the rank does not export", name)
+	drawn := regexp.MustCompile(`rankmesh_\w+`).FindAllString(read(j.t, chart+"/dashboards/rankmesh.json"), -1)
+	j.await("the dashboard's metrics", func() error {
+		metrics := j.must("kubectl", "get", "--raw", "/api/v1/namespaces/"+j.name+"/pods/"+j.pod(2)+":7402/proxy/metrics")
+		for _, name := range drawn {
+			if !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(metrics) {
+				return fmt.Errorf("the rank does not export %s", name)
+			}
 		}
-	}
+		return nil
+	})
 }

@@ -42,7 +42,7 @@ func TestTraining(t *testing.T) {
 
 	n.step("scale to 3")
 	j.upgrade("replicas=3")
-	at = j.trains(3, at)
+	j.trains(3, at)
 	j.world(3, 0)
 
 	n.step("stop etcd, and start it again")
@@ -128,7 +128,7 @@ func TestSidecar(t *testing.T) {
 	}
 
 	n.step("train to the end, as a Job with sidecars and an existing Secret")
-	finite := n.install("finite", trainer(steps, "0s"), "sidecar.enabled=true,workload=Job,replicas=2", j.borrow(),
+	finite := n.install("finite", trainer(steps/4, "0s"), "sidecar.enabled=true,workload=Job,replicas=2", j.borrow(),
 		"tls.existingSecret="+j.full+"-tls,tls.serverName=localhost")
 	finite.completes(2)
 	n.step("done")

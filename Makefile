@@ -46,7 +46,7 @@ lint: tools ## lint the Go, protobuf, Python and shell code, and check the impor
 	buf lint
 	ruff check .
 	ruff format --check .
-	shellcheck $(SCRIPTS)
+	shellcheck -x $(SCRIPTS)
 	tools/check-imports
 
 generate: tools ## write gen/ and the kernels' assembly

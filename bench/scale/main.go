@@ -54,6 +54,7 @@ func (x *experiment) run(ctx context.Context) (err error) {
 	for _, size := range x.sizes {
 		row, err := x.measure(ctx, size)
 		if err != nil {
+			fmt.Print(table)
 			return fmt.Errorf("%d ranks: %w", size, err)
 		}
 		table.Add(row...)

@@ -77,7 +77,7 @@ func run(dir string, write bool) error {
 
 // load returns what each public package's baseline would be, by file name.
 func load() (map[string][]byte, error) {
-	all, err := packages.Load(&packages.Config{Mode: packages.NeedName | packages.NeedTypes | packages.NeedFiles}, "./...")
+	all, err := packages.Load(&packages.Config{Mode: packages.NeedName | packages.NeedTypes}, "./...")
 	if err != nil {
 		return nil, err
 	}
@@ -86,7 +86,7 @@ func load() (map[string][]byte, error) {
 	}
 	files := map[string][]byte{}
 	for _, p := range all {
-		if p.Name == "main" || len(p.GoFiles) == 0 || isInternal(p.PkgPath) {
+		if p.Name == "main" || isInternal(p.PkgPath) || !slices.ContainsFunc(p.Types.Scope().Names(), token.IsExported) {
 			continue
 		}
 		data, err := encode(p.Types)

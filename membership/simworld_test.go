@@ -216,7 +216,7 @@ func (p *proc) Reform(ctx context.Context, progress membership.Progress) error {
 	if errors.Is(err, fault.ErrEvicted) {
 		// An accuser may have to go in place of the last holder of state, or if
 		// several ranks were silent to it, which looks like its own fault.
-		disturbed := slices.DeleteFunc(slices.Clone(p.procs), func(q *proc) bool { return !q.disturbed })
+		disturbed := slices.DeleteFunc(slices.Clone(p.procs), func(q *proc) bool { return !q.disturbed && !q.dead })
 		excused := len(report.Unreachable) > 0 && (!progress.HasState || len(disturbed) > 1)
 		if p.note("evicted"); !p.disturbed && !excused {
 			p.fail("%s was evicted although nothing happened to it", p.self.Name)

@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -48,7 +49,7 @@ func TestRatios(t *testing.T) {
 			t.Errorf("%q is missing from\n%s", want, tables)
 		}
 	}
-	if err := xml.Unmarshal([]byte(plot), new(struct{})); err != nil || strings.Contains(tables+plot, "NaN") {
+	if err := xml.Unmarshal([]byte(plot), new(struct{})); err != nil || regexp.MustCompile(`NaN|%!`).MatchString(tables+plot) {
 		t.Errorf("missing cells spoil the output: %v\n%s\n%s", err, tables, plot)
 	}
 }

@@ -134,7 +134,7 @@ func TestMismatchKeepsItsDetails(t *testing.T) {
 		err := client.Allreduce(ctx, c, v, v, client.Sum, client.WithLabel("grads"))
 		e, ok := errors.AsType[*client.Error](err)
 		if !ok || !errors.Is(err, client.ErrMismatch) || e.Call != `allreduce #1 "grads"` || e.Epoch != 1 || e.Name == "" {
-			return fmt.Errorf("got %#v", err)
+			return errors.Join(errors.New("want a mismatch with its call, epoch and rank"), err)
 		}
 		return reformTo(ctx, c, 2)
 	})
@@ -144,8 +144,9 @@ func TestMismatchKeepsItsDetails(t *testing.T) {
 func TestCancellation(t *testing.T) {
 	for name, elements := range map[string]int{"before the call": 0, "small": 1, "in the middle of the data": 8 << 20} {
 		t.Run(name, func(t *testing.T) {
-			cancelled := make(chan struct{})
+			cancelled, meet := make(chan struct{}), meeting(2)
 			driveAll(servicetest.Start(t, 2, 2), 2, func(ctx context.Context, c *client.Comm) error {
+				meet()
 				v := make([]int32, elements)
 				if c.Rank() == 1 {
 					<-cancelled

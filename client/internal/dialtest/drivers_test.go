@@ -3,7 +3,6 @@ package dialtest
 import (
 	"context"
 	"errors"
-	"fmt"
 	"testing"
 	"time"
 
@@ -71,9 +70,10 @@ func TestACutOffDriverReturnsAsANewcomer(t *testing.T) {
 	j := servicetest.Start(t, 2, 2)
 	relay := newRelay(t, j.Addr(0))
 	addresses := []string{relay.Addr().String(), j.Addr(1)}
+	meet := meeting(2)
 	j.Each(2, func(ctx context.Context, i int) error {
 		return drive(ctx, addresses[i], func(ctx context.Context, c *client.Comm) error {
-			if i == 0 {
+			if meet(); i == 0 {
 				relay.cut()
 			}
 			err := blames(count(ctx, c, 2), client.ErrPeerLost, 0)
@@ -112,14 +112,15 @@ func TestADriverThatGivesUpWaitingLeavesTheRankUsable(t *testing.T) {
 
 func TestCloseReportsAMismatchThatNoCallDid(t *testing.T) {
 	j := servicetest.Start(t, 2, 2)
-	errs := make([]error, 2)
+	errs, meet := make([]error, 2), meeting(2)
 	j.Each(2, func(ctx context.Context, i int) error {
 		errs[i] = drive(ctx, j.Addr(i), func(ctx context.Context, c *client.Comm) error {
+			meet()
 			return client.Bcast(ctx, c, []int{i}, i) // each only sends
 		})
 		return nil
 	})
 	if err := errors.Join(errs...); !errors.Is(err, client.ErrMismatch) {
-		t.Fatal(fmt.Sprint("both ranks were roots, and got ", err))
+		t.Fatalf("both ranks were roots, and got %v", err)
 	}
 }

@@ -2,6 +2,7 @@
 package dialtest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -45,6 +46,17 @@ func driveAll(j *servicetest.Job, n int, f program) {
 	})
 }
 
+// meeting returns a function that blocks until n have called it. A test that ends
+// its first epoch at once needs it: a late driver would begin in the next.
+func meeting(n int) func() {
+	var all sync.WaitGroup
+	all.Add(n)
+	return func() {
+		all.Done()
+		all.Wait()
+	}
+}
+
 // count checks with an allreduce that the world has the given size.
 func count(ctx context.Context, c *client.Comm, size int) error {
 	n := []int32{1}
@@ -80,7 +92,7 @@ func reformTo(ctx context.Context, c *client.Comm, size int) error {
 func blames(err, class error, rank int) error {
 	e, ok := errors.AsType[*client.Error](err)
 	if !ok || !errors.Is(err, class) || e.Rank != rank || e.Name != fmt.Sprint("rank-", rank) || e.Epoch == 0 {
-		return fmt.Errorf("got %#v, want %q of rank %d", err, class, rank)
+		return errors.Join(fmt.Errorf("want %w of rank %d, got %#v", class, rank, *cmp.Or(e, new(client.Error))), err)
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+#!/usr/bin/env bash
 # Functions for the scripts that build images. They run from the repository's root.
 
 die() {

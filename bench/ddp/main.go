@@ -23,6 +23,8 @@ var (
 	rounds   = flag.Int("rounds", 5, "how often each kind of step is timed")
 	short    = flag.Duration("short", 600*time.Millisecond, "length of the short backward pass")
 	long     = flag.Duration("long", 1600*time.Millisecond, "length of the long backward pass")
+	only     = flag.String("only", "", "time one reduction alone: float32, bfloat16 or reproducible")
+	bucket   = flag.Int("bucket", 0, "elements in a bucket, if not the default")
 	glooUsec = flag.Float64("gloo-usec", 0, "Gloo's time for an allreduce of the same gradients, to compare with")
 	size     = flag.Bool("bytes", false, "print the size of the gradients and exit")
 )
@@ -31,13 +33,17 @@ func main() {
 	flag.Parse()
 	if *size {
 		fmt.Println(4 * elements(resnet50()))
-	} else if *rounds < 1 || *short <= 0 || *long <= 0 {
-		fmt.Fprintln(os.Stderr, "ddp: --rounds, --short and --long must be positive")
+	} else if *rounds < 1 || *short <= 0 || *long <= 0 || len(modes()) == 0 {
+		fmt.Fprintln(os.Stderr, "ddp: --rounds, --short and --long must be positive, and --only float32, bfloat16 or reproducible")
 		os.Exit(2)
 	} else if err := run(context.Background()); err != nil {
 		fmt.Fprintln(os.Stderr, "ddp:", err)
 		os.Exit(1)
 	}
+}
+
+func modes() []string {
+	return slices.DeleteFunc([]string{plain, bfloat16, reproducible}, func(mode string) bool { return *only != "" && mode != *only })
 }
 
 // noState is enough, because a commit's cost does not depend on the state.
@@ -65,7 +71,10 @@ func run(ctx context.Context) error {
 		{mode: bfloat16}, {mode: bfloat16, commit: true}, {mode: bfloat16, pass: *short},
 		{mode: reproducible},
 	}
-	for _, mode := range []string{plain, bfloat16, reproducible} {
+	if *only != "" {
+		trials = []trial{{mode: *only}, {mode: *only, commit: true}}
+	}
+	for _, mode := range modes() {
 		if _, err := b.time(ctx, trial{mode: mode}); err != nil { // opens the links and touches the memory
 			return err
 		}

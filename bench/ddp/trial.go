@@ -41,8 +41,12 @@ func newBench() (*bench, error) {
 	for _, t := range b.tensors {
 		sizes, b.work = append(sizes, t.size), b.work+t.work
 	}
-	for _, mode := range []string{plain, bfloat16, reproducible} {
-		r, err := ddp.New[float32](sizes, ddp.WithBFloat16(mode == bfloat16), ddp.WithReproducible(mode == reproducible))
+	var buckets ddp.Option
+	if *bucket != 0 {
+		buckets = ddp.WithBucketSize(*bucket)
+	}
+	for _, mode := range modes() {
+		r, err := ddp.New[float32](sizes, buckets, ddp.WithBFloat16(mode == bfloat16), ddp.WithReproducible(mode == reproducible))
 		if err != nil {
 			return nil, err
 		}

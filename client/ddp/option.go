@@ -12,15 +12,17 @@ type Option struct{ apply func(*settings) }
 
 type settings struct {
 	bucket       int
+	bucketGiven  bool
 	bfloat16     bool
 	reproducible bool
 	limit        float64
 }
 
 // WithBucketSize sets how many elements are reduced in one call. The default is
-// 1<<18. Smaller buckets start sooner, and pay the network's latency more often.
+// 1<<18, or 1<<16 for bfloat16, which is meant for slow links. Smaller buckets
+// start sooner and queue less, but pay the network's latency more often.
 func WithBucketSize(elements int) Option {
-	return Option{func(s *settings) { s.bucket = elements }}
+	return Option{func(s *settings) { s.bucket, s.bucketGiven = elements, true }}
 }
 
 // WithBFloat16, if on, sends float32 gradients as bfloat16, which halves the
@@ -52,6 +54,9 @@ func resolve(opts []Option) (settings, error) {
 		if o.apply != nil {
 			o.apply(&s)
 		}
+	}
+	if s.bfloat16 && !s.bucketGiven {
+		s.bucket = 1 << 16
 	}
 	switch {
 	case s.bucket < 1:

@@ -25,7 +25,7 @@ func WithBucketSize(elements int) Option {
 	return Option{func(s *settings) { s.bucket, s.bucketGiven = elements, true }}
 }
 
-// WithBFloat16, if on, sends float32 gradients as bfloat16, which halves the
+// WithBFloat16 sends float32 gradients as bfloat16 if on is set, which halves the
 // traffic. They are added in float32, and all ranks still get the same bits.
 //
 // Each rank remembers what it rounded away and adds it to its next gradient, so
@@ -34,7 +34,7 @@ func WithBucketSize(elements int) Option {
 // not committed; it is therefore no part of the state that a newcomer copies.
 func WithBFloat16(on bool) Option { return Option{func(s *settings) { s.bfloat16 = on }} }
 
-// WithReproducible, if on, makes the mean depend only on the micro-batches: not
+// WithReproducible makes the mean, if on is set, depend only on the micro-batches: not
 // on which rank computed which, on the number of ranks, or on the algorithm.
 // Use it with a [Sampler] that has a fixed number of shards.
 //

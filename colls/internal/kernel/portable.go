@@ -82,7 +82,7 @@ func arithmetic[T number](nan T) [ops]Binary {
 }
 
 func fixNaN[T number](x, nan T) T {
-	if x != x { //nolint:gocritic,staticcheck // the test for NaN, which compiles to nothing for integers
+	if x != x { //nolint:gocritic // the test for NaN, which compiles to nothing for integers
 		return nan
 	}
 	return x

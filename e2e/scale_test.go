@@ -13,9 +13,10 @@ func TestRunOf128Ranks(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
 	b := bed{t, ctx}
-	p := b.launch("-n 128", `exec $rank join 'allreduce 64K' close exit`)
+	// With dozens of ranks to a core and other tests beside them, a rank can go unscheduled for seconds.
+	p := b.launch("-n 128", `exec $rank join 'allreduce 64K' close exit`, "RANKMESH_FAILURE_TIMEOUT=30s")
 	b.ends(p, 0)
 	if got := strings.Count(p.Output(), `"What":"reduced"`); got != 128 {
-		t.Error(p.Errorf("has %d ranks that reduced, not 128", got))
+		t.Errorf("%d ranks reduced, not 128; the first failure: %s", got, b.await(p, `"failed".*`)[0])
 	}
 }

@@ -61,6 +61,8 @@ type Config struct {
 	// and ignore the variables.
 	Memory *membership.Memory
 
+	congestion string // RANKMESH_TCP_CONGESTION
+
 	// What resolve made of the files.
 	etcd  settings.Etcd
 	certs *certs.Source

@@ -17,6 +17,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/settings"
 	"github.com/rankmesh/rankmesh/membership"
 	"github.com/rankmesh/rankmesh/server/internal/rpc"
+	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
 const (
@@ -79,6 +80,10 @@ func (c *Config) read(r *settings.Reader) {
 	r.Text(&c.Algorithms, "ALGORITHMS", nil)
 	r.Text(&c.RulesFile, "RULES", nil)
 	settings.Fill(r, &c.ChunkSize, "CHUNK_SIZE", settings.Bytes)
+	r.Text(&c.congestion, "TCP_CONGESTION", func(name string) (string, error) {
+		name = strings.ToLower(name)
+		return name, wire.CheckCongestion(name)
+	})
 	r.Text(&c.Prefix, "PREFIX", settings.Name)
 	r.Text(&c.HealthListen, "HEALTH_LISTEN", settings.Listen)
 	r.Text(&c.MetricsListen, "METRICS_LISTEN", settings.Listen)

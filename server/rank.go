@@ -101,7 +101,7 @@ func (r *Rank) start(ctx context.Context) error {
 	}
 
 	wrap := func(inner credentials.TransportCredentials) credentials.TransportCredentials {
-		return wire.Credentials(inner, r.power)
+		return wire.Credentials(inner, wire.Settings{Congestion: r.cfg.congestion, Power: r.power})
 	}
 	if r.host, err = r.cfg.host(wrap, wire.ServerOptions()); err != nil {
 		return err

@@ -11,7 +11,7 @@ import (
 // another in its place. The race detector cannot see into them, so under it
 // they take the ordinary way.
 
-// HaveSocketCalls reports whether Read, Vector and Readable work here.
+// HaveSocketCalls reports whether Read, Vector and PollSet work here.
 const HaveSocketCalls = true
 
 const maxVector = 1024 // IOV_MAX
@@ -44,11 +44,28 @@ func (v *Vector) Write(fd uintptr, pieces [][]byte) (int, error) {
 	return result(unix.RawSyscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL))
 }
 
-// Readable reports whether a read would return at once.
-func Readable(fd uintptr) bool {
-	poll := unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
+// MaxPolled is the most sockets in a PollSet.
+const MaxPolled = 8
+
+// A PollSet asks about several sockets at once.
+type PollSet struct {
+	fds [MaxPolled]unix.PollFd
+	n   int
+}
+
+// Add asks whether fd can be read, and if writing is set, written.
+func (s *PollSet) Add(fd uintptr, writing bool) {
+	s.fds[s.n] = unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
+	if writing {
+		s.fds[s.n].Events |= unix.POLLOUT
+	}
+	s.n++
+}
+
+// Ready reports whether any can, without waiting.
+func (s *PollSet) Ready() bool {
 	var now unix.Timespec
-	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&poll)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&s.fds)), uintptr(s.n), uintptr(unsafe.Pointer(&now)), 0, 0, 0)
 	return errno == 0 && n > 0
 }
 

@@ -4,7 +4,7 @@ package view
 
 import "errors"
 
-// HaveSocketCalls reports whether Read, Vector and Readable work here.
+// HaveSocketCalls reports whether Read, Vector and PollSet work here.
 const HaveSocketCalls = false
 
 // Read is for Linux only.
@@ -16,8 +16,17 @@ type Vector struct{}
 // Write is for Linux only.
 func (*Vector) Write(uintptr, [][]byte) (int, error) { return 0, errors.ErrUnsupported }
 
-// Readable is for Linux only.
-func Readable(uintptr) bool { return false }
+// MaxPolled is the most sockets in a PollSet.
+const MaxPolled = 1
+
+// PollSet is for Linux only.
+type PollSet struct{}
+
+// Add is for Linux only.
+func (*PollSet) Add(uintptr, bool) {}
+
+// Ready is for Linux only.
+func (*PollSet) Ready() bool { return false }
 
 // Yield is for Linux only.
 func Yield() {}

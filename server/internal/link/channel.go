@@ -10,7 +10,6 @@ import (
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 	"github.com/rankmesh/rankmesh/server/internal/ledger"
-	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
 // maxChannels bounds the channels that peers can make a rank hold.
@@ -25,9 +24,8 @@ type Channel struct {
 	// Ledger records the collectives.
 	Ledger ledger.Ledger
 
-	wake   chan struct{}
-	ports  map[int]*Stream // the user's own view of streams
-	poller wire.Poller
+	wake  chan struct{}
+	ports map[int]*Stream // the user's own view of streams
 
 	// lastCall is the last call that all members that have left took part in.
 	lastCall atomic.Uint64
@@ -199,7 +197,7 @@ func (c *Channel) await(ctx context.Context, s *Stream, poll bool) error {
 	c.awaited.Store(s)
 	start := time.Since(c.mesh.start)
 	if conn := s.conn.Load(); poll && conn != nil {
-		c.poller.Poll(conn, c.wake)
+		c.mesh.poller.Poll(conn, c.wake)
 	}
 	if done := ctx.Done(); done == nil {
 		<-c.wake

@@ -24,6 +24,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/outage"
 	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
 // Config describes one rank's place in one epoch.
@@ -52,6 +53,7 @@ type Mesh struct {
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
+	poller  wire.Poller
 
 	failure atomic.Pointer[fault.Error]
 	failed  chan struct{}

@@ -10,18 +10,25 @@ import (
 	"github.com/rankmesh/rankmesh/internal/outage"
 )
 
+// Settings are a rank's choices for all its connections.
+type Settings struct {
+	// Congestion names a TCP congestion control, or is empty for the default.
+	Congestion string
+	Power      *outage.Switch
+}
+
 // Credentials makes every connection that inner secures a [Conn].
-func Credentials(inner credentials.TransportCredentials, power *outage.Switch) credentials.TransportCredentials {
-	return wrapped{inner, power}
+func Credentials(inner credentials.TransportCredentials, settings Settings) credentials.TransportCredentials {
+	return wrapped{inner, settings}
 }
 
 type wrapped struct {
 	credentials.TransportCredentials
-	power *outage.Switch
+	settings Settings
 }
 
 func (w wrapped) ClientHandshake(ctx context.Context, authority string, raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	s := newSocket(raw, w.power)
+	s := newSocket(raw, w.settings)
 	secured, info, err := w.TransportCredentials.ClientHandshake(ctx, authority, s)
 	if err != nil {
 		return nil, nil, err
@@ -32,7 +39,7 @@ func (w wrapped) ClientHandshake(ctx context.Context, authority string, raw net.
 }
 
 func (w wrapped) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	s := newSocket(raw, w.power)
+	s := newSocket(raw, w.settings)
 	secured, info, err := w.TransportCredentials.ServerHandshake(s)
 	if err != nil {
 		return nil, nil, err
@@ -42,7 +49,7 @@ func (w wrapped) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, 
 }
 
 func (w wrapped) Clone() credentials.TransportCredentials {
-	return wrapped{w.TransportCredentials.Clone(), w.power}
+	return wrapped{w.TransportCredentials.Clone(), w.settings}
 }
 
 // authInfo carries a Conn to the streams that run on it.

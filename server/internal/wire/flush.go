@@ -32,13 +32,15 @@ func (c *Conn) writeSome(fd uintptr) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for c.first < len(c.held) {
-		n, err := c.socket.writev(fd, c.held[c.first:])
+		n, err := c.socket.vector.Write(fd, c.held[c.first:])
+		c.socket.full.Store(err != nil && errors.Is(err, syscall.EAGAIN))
 		switch {
+		case err == nil:
 		case errors.Is(err, syscall.EAGAIN):
 			return false
 		case errors.Is(err, syscall.EINTR):
 			continue
-		case err != nil:
+		default:
 			c.err = os.NewSyscallError("writev", err)
 			return true
 		}

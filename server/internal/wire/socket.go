@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -13,6 +14,8 @@ import (
 	"github.com/rankmesh/rankmesh/internal/view"
 )
 
+const largeRead = 64 << 10
+
 // A socket is the bottom of a link, below TLS if there is any.
 type socket struct {
 	net.Conn
@@ -20,12 +23,20 @@ type socket struct {
 
 	power *outage.Switch
 
+	// For the poller, which only looks: fd may be closed under it.
+	fd         uintptr
+	closed     atomic.Bool
+	full       atomic.Bool            // a write waits for room
+	poller     atomic.Pointer[Poller] // set if a call has polled since the last read
+	standingBy atomic.Bool            // the reader is about to read, and would poll if asked
+
 	sent, received atomic.Uint64
 
 	// The state of the Read in progress, kept here so that none allocates.
 	readInto []byte
 	readN    int
 	readErr  error
+	readPoll *Poller
 	readOnce func(fd uintptr) bool
 
 	vector view.Vector
@@ -34,12 +45,13 @@ type socket struct {
 	batched *[]byte // collects writes during batch
 }
 
-func newSocket(c net.Conn, power *outage.Switch) *socket {
-	s := &socket{Conn: c, power: power}
-	power.OnKill(func() { _ = c.Close() })
+func newSocket(c net.Conn, settings Settings) *socket {
+	s := &socket{Conn: c, power: settings.Power}
+	s.power.OnKill(func() { _ = c.Close() })
 	if sc, ok := c.(syscall.Conn); ok && view.HaveSocketCalls {
-		if raw, err := sc.SyscallConn(); err == nil {
+		if raw, err := sc.SyscallConn(); err == nil && raw.Control(func(fd uintptr) { s.fd = fd }) == nil {
 			s.raw, s.readOnce = raw, s.tryRead
+			_ = setCongestion(s.fd, settings.Congestion) // a Unix socket has none
 		}
 	}
 	return s
@@ -59,9 +71,21 @@ func (s *socket) Read(p []byte) (n int, err error) {
 }
 
 func (s *socket) readRaw(p []byte) (int, error) {
+	// Let what was just read be used first: it is in cache, and may lead to the
+	// send that the peer is waiting for.
+	if poller := s.poller.Swap(nil); poller != nil {
+		s.standingBy.Store(true)
+		runtime.Gosched()
+		if !s.standingBy.Swap(false) {
+			s.readPoll = poller
+		}
+	} else if s.readN > largeRead {
+		runtime.Gosched()
+	}
 	s.readInto = p
 	err := s.raw.Read(s.readOnce)
-	s.readInto = nil
+	s.readInto, s.readPoll = nil, nil
+	s.closed.Store(err != nil || s.readN == 0)
 	switch {
 	case err != nil:
 		return 0, err
@@ -76,14 +100,19 @@ func (s *socket) readRaw(p []byte) (int, error) {
 func (s *socket) tryRead(fd uintptr) bool {
 	for {
 		s.readN, s.readErr = view.Read(fd, s.readInto)
-		if s.readErr == nil || !errors.Is(s.readErr, syscall.EINTR) {
-			return s.readErr == nil || !errors.Is(s.readErr, syscall.EAGAIN)
+		switch {
+		case s.readErr == nil:
+			return true
+		case errors.Is(s.readErr, syscall.EINTR):
+		case !errors.Is(s.readErr, syscall.EAGAIN):
+			return true
+		case s.readPoll == nil:
+			return false
+		default:
+			s.readPoll.spin(nil)
+			s.readPoll = nil
 		}
 	}
-}
-
-func (s *socket) writev(fd uintptr, pieces [][]byte) (int, error) {
-	return s.vector.Write(fd, pieces)
 }
 
 func (s *socket) Write(p []byte) (int, error) {

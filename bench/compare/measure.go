@@ -37,6 +37,7 @@ type grid struct {
 	ops, libraries []string
 	sizes          []int
 	repeats        int
+	congestion     string
 
 	programs *testbed.Programs
 	raw      io.Writer
@@ -115,6 +116,11 @@ func (g *grid) measureSetup(ctx context.Context, s setup) error {
 		return err
 	}
 	defer cluster.Close()
+	for host := 0; g.congestion != "" && host < s.hosts; host++ {
+		if err := cluster.Hosts.Run(ctx, host, "sysctl", "-w", "net.ipv4.tcp_congestion_control="+g.congestion); err != nil {
+			return err
+		}
+	}
 	for repeat := range g.repeats {
 		for _, op := range g.ops {
 			var sizes []string

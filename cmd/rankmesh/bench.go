@@ -36,8 +36,8 @@ rank's largest buffer. Allreduce is in place, alltoallv has uneven blocks, and
 neighbor collectives run on a ring. algbw is size over time, and busbw scales it
 to the rate of a rank's link, as in nccl-tests.
 
-Unless GOMAXPROCS is set, the cores are divided among the ranks that share a
-kernel, as MPI's binding does.`,
+Ranks that share a kernel divide its cores and bind to their share, as MPI's do,
+unless GOMAXPROCS asks for another number.`,
 		Example: `  rankmesh run -n 4 -- rankmesh bench
   rankmesh run -n 4 -- rankmesh bench --op allgather --bytes 1K..16M --algorithm all
   rankmesh bench --op allreduce --bytes 256,65536 --csv

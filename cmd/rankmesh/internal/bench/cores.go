@@ -10,8 +10,8 @@ import (
 )
 
 // DivideCores gives this rank its share of the cores among the ranks that run
-// on the same kernel, as MPI's binding does, unless GOMAXPROCS is set. It never
-// raises the number that Go chose from a CPU quota.
+// on the same kernel, and binds it to them as MPI does, unless GOMAXPROCS asks
+// for another number. It never raises the number that Go chose from a CPU quota.
 func DivideCores(ctx context.Context, c *client.Comm) error {
 	kernel, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
@@ -23,14 +23,22 @@ func DivideCores(ctx context.Context, c *client.Comm) error {
 	if err := client.Allgather(ctx, c, own, all, client.WithLabel(controlLabel)); err != nil {
 		return err
 	}
-	sharing := 0
-	for _, id := range all {
+	sharing, index := 0, 0
+	for rank, id := range all {
+		if rank == c.Rank() {
+			index = sharing
+		}
 		if id == own[0] {
 			sharing++
 		}
 	}
+	share := max(1, runtime.NumCPU()/sharing)
 	if os.Getenv("GOMAXPROCS") == "" {
-		runtime.GOMAXPROCS(max(1, min(runtime.GOMAXPROCS(0), runtime.NumCPU()/sharing)))
+		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), share))
+	}
+	// A served rank would compete with its driver for the same cores.
+	if sharing > 1 && runtime.GOMAXPROCS(0) == share && os.Getenv("RANKMESH_TARGET") == "" {
+		bind(index, share)
 	}
 	return nil
 }

@@ -101,7 +101,8 @@ func (c *Comm) enqueue(ctx context.Context, j *job) *Request {
 	// The calls ahead may wait for ever, so a cancellation must not queue.
 	title := ledger.Descriptor{Collective: j.descriptor.Collective, Label: j.descriptor.Label}
 	stop := func() bool { return true }
-	if ctx.Err() == nil {
+	over := ctx.Err() != nil
+	if !over {
 		stop = context.AfterFunc(ctx, func() { c.cancelled(ctx, title.Title(0)) })
 	}
 	err := c.queue.add(func() {
@@ -115,7 +116,7 @@ func (c *Comm) enqueue(ctx context.Context, j *job) *Request {
 		j.free()
 		return r.finish(err)
 	}
-	if ctx.Err() != nil {
+	if over {
 		c.cancelled(ctx, title.Title(0))
 	}
 	return r

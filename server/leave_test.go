@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"runtime"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -167,6 +169,49 @@ func TestReformOfAHealthyWorldDisturbsNoCall(t *testing.T) {
 				return err
 			}
 			c = next
+		}
+		return nil
+	})
+}
+
+func TestTheLastRankLearnsThatADistantOneHasGoneToo(t *testing.T) {
+	t.Parallel()
+	for _, crash := range []bool{false, true} {
+		var neighbours sync.WaitGroup
+		neighbours.Add(2)
+		cluster := meshtest.New(t, 4)
+		cluster.Go(func(ctx context.Context, c *client.Comm) error {
+			switch c.Rank() {
+			case 0:
+				if _, err := client.Recv(ctx, c, []int{0}, client.AnySource, 0); !errors.Is(err, client.ErrPeerLost) {
+					return fmt.Errorf("want ErrPeerLost, got: %w", err)
+				}
+			case 2:
+				if neighbours.Wait(); crash {
+					cluster.Kill(2)
+				}
+			default:
+				defer neighbours.Done()
+				return c.Close()
+			}
+			return nil
+		})
+		cluster.Wait()
+	}
+}
+
+func TestWorkersThatLeaveOneByOneDisturbNobody(t *testing.T) {
+	t.Parallel()
+	const n = 9
+	meshtest.Run(t, n, func(ctx context.Context, c *client.Comm) error {
+		if c.Rank() != 0 {
+			time.Sleep(time.Duration(c.Rank()*5%n) * 60 * time.Millisecond) // out of ring order, and across the monitor's ticks
+			return client.Send(ctx, c, []int{c.Rank()}, 0, 0)
+		}
+		for range n - 1 {
+			if _, err := client.Recv(ctx, c, []int{0}, client.AnySource, 0); err != nil {
+				return err
+			}
 		}
 		return nil
 	})

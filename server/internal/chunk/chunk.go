@@ -15,8 +15,10 @@ const (
 	// MaxHeader bounds all that precedes the payload.
 	MaxHeader = 2048
 
-	grpcPrefix = 5 // bytes that gRPC puts before each message
-	alignment  = 16
+	// Prefix is how many bytes gRPC puts before each message.
+	Prefix = 5
+
+	alignment = 16
 )
 
 // Field numbers of rankmesh.v1.Chunk.
@@ -45,7 +47,7 @@ func (h *Header) Append(b []byte, payload int) []byte {
 
 	var zeros [alignment]byte
 	const tagsAndLength = 3 // the padding's tag and length, and the payload's tag
-	used := grpcPrefix + len(b) - start + tagsAndLength + protowire.SizeVarint(uint64(payload))
+	used := Prefix + len(b) - start + tagsAndLength + protowire.SizeVarint(uint64(payload))
 	b = protowire.AppendBytes(protowire.AppendTag(b, fieldPadding, protowire.BytesType), zeros[:-used&(alignment-1)])
 	return protowire.AppendVarint(protowire.AppendTag(b, fieldPayload, protowire.BytesType), uint64(payload))
 }

@@ -21,7 +21,7 @@ func TestEncodingIsProtobufWithAnAlignedPayload(t *testing.T) {
 			h := Header{Seq: 7, History: 1 << 63, Total: 1 << 40, Call: bytes.Repeat([]byte{'c'}, callLen)}
 			payload := bytes.Repeat([]byte{9}, size)
 			head := h.Append(nil, size)
-			if (grpcPrefix+len(head))%alignment != 0 {
+			if (Prefix+len(head))%alignment != 0 {
 				t.Fatalf("a header of %d bytes leaves the payload askew", len(head))
 			}
 			var got pb.Chunk

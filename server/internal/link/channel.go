@@ -225,13 +225,15 @@ func (c *Channel) deserted(p *peer) error {
 	m.mu.Lock()
 	m.probe(c, p) // a differing call is the likeliest cause, and the best one to report
 	m.mu.Unlock()
-	m.until(explainWithin, func() bool { return m.Err() != nil || m.goodbyes[p.rank] != nil })
+	m.until(explainWithin, func() bool { return m.Err() != nil || m.left(p.rank) })
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if g := m.goodbyes[p.rank]; g != nil {
 		m.compareGoodbye(g)
 		m.failLeft(g)
+	} else if p.gone != "" {
+		m.lose(p, "%s", p.gone)
 	}
 	m.failClosed(p.rank)
 	return m.Err()

@@ -21,9 +21,10 @@ const explainWithin = time.Second
 func (m *Mesh) connect(s *Stream) {
 	l := m.need(s.peer.rank).link
 	switch {
-	case l == nil || s.reading:
-	case l.down:
+	case s.reading:
+	case l == nil && s.peer.gone != "", l != nil && l.down:
 		s.end()
+	case l == nil:
 	case l.client == nil:
 		l.post(&pb.Signal{Kind: &pb.Signal_OpenChannel{OpenChannel: &pb.OpenChannel{Channel: s.channel.id}}})
 	default:

@@ -66,15 +66,25 @@ func (m *Mesh) loopbackHint(p *peer) string {
 	return ""
 }
 
-// absent ends the epoch because a peer that we need is no longer there. mu is
-// held.
+// absent notes that a peer is no longer there. Once ranks have begun to leave,
+// it may be one whose goodbye has not come this far, so only a call that needs
+// it fails. mu is held.
 func (m *Mesh) absent(p *peer, how string) {
-	if g := m.goodbyes[p.rank]; g != nil {
-		m.failLeft(g)
-	} else if m.Err() == nil {
+	if len(m.goodbyes) == 0 && m.goodbye == nil && m.Err() == nil {
 		m.lose(p, "%s", how)
 	}
-	p.informed = true
+	p.gone, p.informed = how, true
+	m.endStreams(p)
+}
+
+// endStreams ends a peer's streams that were never opened. mu is held.
+func (m *Mesh) endStreams(p *peer) {
+	for _, c := range m.channels {
+		if s := c.streams[p.rank]; s != nil && !s.reading {
+			s.end()
+		}
+		c.Wake()
+	}
 	m.notify()
 }
 
@@ -129,6 +139,11 @@ func (m *Mesh) dialOnce(p *peer) error {
 	if err != nil {
 		return err
 	}
+	m.mu.Lock()
+	if p.link == nil && p.dialErr == nil {
+		p.silent = 0 // it has completed a handshake, and has not been failing them
+	}
+	m.mu.Unlock()
 	_ = control.Send(&pb.Signal{Kind: &pb.Signal_Hello{Hello: hello}}) // Recv gives the reason for any failure
 	reply, err := control.Recv()
 	if err != nil {
@@ -159,13 +174,10 @@ func (m *Mesh) welcomed(l *link, hello *pb.Hello, w *pb.Welcome) (bool, error) {
 	case pb.Welcome_ANSWER_CROSSED, pb.Welcome_ANSWER_EARLY:
 		p.silent = 0
 	case pb.Welcome_ANSWER_OVER:
-		p.informed = true
-		m.notify()
 		if w.GetCause() != nil {
 			m.adopt(w.GetCause())
-		} else {
-			m.failLeft(&pb.Goodbye{Rank: int32(p.rank), Reforming: true})
 		}
+		m.absent(p, "has left the epoch")
 	case pb.Welcome_ANSWER_STRANGER:
 		m.absent(p, fmt.Sprintf("is not there: another process, named %q, answers at that address "+
 			"(if the rank is alive, its RANKMESH_ADVERTISE is wrong)", w.GetName()))

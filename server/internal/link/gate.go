@@ -179,6 +179,7 @@ func (m *Mesh) admit(l *link, h *pb.Hello) *pb.Welcome {
 	}
 	l.peer = m.peer(int(h.GetFromRank()))
 	if l.peer.link != nil || l.peer.dialing && m.cfg.Rank < l.peer.rank {
+		l.peer.silent = 0
 		return &pb.Welcome{Answer: pb.Welcome_ANSWER_CROSSED}
 	}
 	l.outbox = []*pb.Signal{welcome(&pb.Welcome{Answer: pb.Welcome_ANSWER_ACCEPTED, Proof: prove(m.cfg.Secret, roleAcceptor, h)})}

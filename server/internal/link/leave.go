@@ -5,6 +5,10 @@ import (
 	"github.com/rankmesh/rankmesh/internal/fault"
 )
 
+// timeoutsForLatecomer bounds the wait for a neighbour that answers, but has
+// yet to enter the epoch.
+const timeoutsForLatecomer = 6
+
 // Goodbye tells everyone that this rank makes no more calls in the epoch. Calls
 // that it took part in still complete. No call may be in progress.
 func (m *Mesh) Goodbye(reforming bool) {
@@ -28,7 +32,7 @@ func (m *Mesh) Goodbye(reforming bool) {
 	m.payFarewells()
 }
 
-// Leave says goodbye and waits, within the failure timeout, until the peers
+// Leave says goodbye and waits, within a bound, until the peers
 // hold all that was sent to them and have checked it.
 func (m *Mesh) Leave() {
 	m.Goodbye(false)
@@ -38,11 +42,10 @@ func (m *Mesh) Leave() {
 	// A neighbour that found nobody here would take this rank for dead.
 	told := func(step int) bool {
 		rank := m.neighbour(step)
-		return m.goodbyes[rank] != nil || m.need(rank).link != nil
+		return m.left(rank) || m.need(rank).link != nil
 	}
-	m.until(m.cfg.Timeout, func() bool {
-		return m.Err() != nil || told(+1) && told(-1) && m.everyLink(func(l *link) bool { return l.farewell })
-	})
+	m.until(timeoutsForLatecomer*m.cfg.Timeout, func() bool { return m.Err() != nil || told(+1) && told(-1) })
+	m.until(m.cfg.Timeout, func() bool { return m.Err() != nil || m.everyLink(func(l *link) bool { return l.farewell }) })
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -54,11 +57,17 @@ func (m *Mesh) Leave() {
 	}
 }
 
-// Left reports whether a rank has said goodbye.
+// Left reports whether a rank has said goodbye, or is otherwise known to be gone.
 func (m *Mesh) Left(rank int) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.goodbyes[rank] != nil
+	return m.left(rank)
+}
+
+// left is Left with mu held.
+func (m *Mesh) left(rank int) bool {
+	p := m.peers[rank]
+	return m.goodbyes[rank] != nil || p != nil && p.gone != ""
 }
 
 // noteGoodbye acts on any rank's goodbye. mu is held.

@@ -20,7 +20,8 @@ type peer struct {
 	rank    int
 	link    *link // set once
 	dialing bool
-	dialErr error // the latest attempt's
+	dialErr error  // the latest attempt's
+	gone    string // how it turned out to be absent, if it did so before there was a link
 
 	silent   time.Duration // while we were awake to listen
 	received uint64        // the link's bytes when silent was last reset
@@ -181,12 +182,7 @@ func (m *Mesh) broken(l *link) {
 	if m.goodbyes[l.peer.rank] == nil && !l.peer.informed && !m.closed {
 		m.lose(l.peer, "closed its connection without a goodbye")
 	}
-	for _, c := range m.channels {
-		if s := c.streams[l.peer.rank]; s != nil && !s.reading {
-			s.end()
-		}
-	}
-	m.notify()
+	m.endStreams(l.peer)
 }
 
 func (l *link) hangUp() {

@@ -27,19 +27,34 @@ func (m *Mesh) monitor() {
 		m.cfg.Power.Wait()
 		m.mu.Lock()
 		now := time.Now()
-		if m.goodbyes[m.neighbour(-1)] == nil {
-			m.need(m.neighbour(-1)) // it has had a tick in which to dial us
-		}
+		m.mendRing()
 		if now.Sub(lastBeat) >= m.cfg.Timeout/beatsPerTimeout-tick/2 {
 			lastBeat = now
 			m.beat()
 		}
-		m.listen(now.Sub(last))
+		m.listen(now.Sub(last), tick)
 		for _, c := range m.channels {
 			m.watch(c, now)
 		}
 		m.mu.Unlock()
 		last = now
+	}
+}
+
+// mendRing keeps a link to the nearest rank on each side that has not left. mu
+// is held.
+func (m *Mesh) mendRing() {
+	if m.goodbye != nil || m.Err() != nil {
+		return
+	}
+	for _, step := range []int{-1, +1} {
+		distance := 1
+		for distance < len(m.cfg.Members) && m.left(m.neighbour(step*distance)) {
+			distance++
+		}
+		if distance < len(m.cfg.Members) {
+			m.need(m.neighbour(step * distance))
+		}
 	}
 }
 
@@ -68,17 +83,17 @@ func (m *Mesh) hear(l *link, h *pb.Heartbeat) {
 	}
 }
 
-// listen accuses the peers from which no byte has come for too long. A long
-// gap between ticks means that this rank was the one asleep, so it starts
-// counting afresh. mu is held.
-func (m *Mesh) listen(elapsed time.Duration) {
+// listen accuses the peers from which no byte has come for too long. Time by
+// which a tick is late does not count, since this rank was not listening, and
+// after a long gap it starts afresh. mu is held.
+func (m *Mesh) listen(elapsed, tick time.Duration) {
 	paused := elapsed > m.cfg.Timeout/2
 	for _, p := range m.peers {
-		awaited := p.up() || p.link == nil && p.dialing && m.Err() == nil
+		awaited := p.up() || p.link == nil && p.dialing && !m.left(p.rank) && m.Err() == nil
 		if !awaited || p.suspect {
 			continue
 		}
-		p.silent += elapsed
+		p.silent += min(elapsed, 2*tick)
 		if p.link != nil {
 			if _, received := p.link.conn.Traffic(); received != p.received {
 				p.received, p.silent = received, 0
@@ -90,6 +105,8 @@ func (m *Mesh) listen(elapsed time.Duration) {
 		case p.silent < m.cfg.Timeout:
 		case p.link == nil && p.dialErr != nil:
 			m.lose(p, "could not be reached for %v (%v)", m.cfg.Timeout, p.dialErr)
+		case p.link == nil:
+			m.lose(p, "has not answered a new connection for %v", m.cfg.Timeout)
 		default:
 			m.lose(p, "has been silent for %v", m.cfg.Timeout)
 		}

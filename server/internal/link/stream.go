@@ -24,6 +24,7 @@ type Stream struct {
 
 	receipts wire.Receipts
 	issued   uint64 // tickets; only the user touches it
+	burst    int    // bytes sent since all had left; likewise
 	conn     atomic.Pointer[wire.Conn]
 	ended    atomic.Bool  // nothing more will come, or be read
 	waited   atomic.Int64 // nanoseconds
@@ -65,11 +66,15 @@ func (s *Stream) attach(conn *wire.Conn, rpc messages, finish func()) {
 // Send implements chunk.Port.
 func (s *Stream) Send(h *chunk.Header, pieces [][]byte) uint64 {
 	loan := wire.NewLoan(h, pieces, &s.receipts)
-	idle := s.Sent(s.issued)
+	if s.Sent(s.issued) {
+		s.burst = 0
+	}
+	roomy := s.burst <= wire.SmallChunks
 	s.issued++
+	s.burst += loan.Size()
 
 	s.outMu.Lock()
-	if s.rpc == nil || s.sending || !idle {
+	if s.rpc == nil || s.sending || !roomy {
 		s.queue = append(s.queue, loan)
 		if s.rpc != nil && !s.sending {
 			s.sending = true
@@ -78,7 +83,7 @@ func (s *Stream) Send(h *chunk.Header, pieces [][]byte) uint64 {
 		s.outMu.Unlock()
 		return s.issued
 	}
-	// gRPC holds nothing of this stream's, so SendMsg cannot block.
+	// gRPC holds little of this stream's, so SendMsg cannot block.
 	defer s.outMu.Unlock()
 	if !s.closing {
 		s.conn.Load().Expect(loan)

@@ -13,6 +13,10 @@ const (
 	// Pieces under copyBelow are cheaper to copy than to pass to the kernel
 	// one by one.
 	copyBelow = 512
+
+	// SmallChunks is how many bytes of a stream may be with gRPC such that it
+	// still takes another chunk without blocking. Its own limit is 64 KiB.
+	SmallChunks = 48 << 10
 )
 
 // A Conn gathers a message's HTTP/2 frames and sends them with one system
@@ -25,8 +29,9 @@ const (
 // only ever read under mu, and [Conn.Recall] can end all reading of it at once,
 // whatever gRPC still holds and even while the socket is full.
 //
-// Frames are held only while the last one ends within a loan. Any other frame
-// sends them all.
+// Frames are held only while the last one ends within a loan, or ends a small
+// one that the stream's next will follow at once. Any other frame sends them
+// all.
 type Conn struct {
 	net.Conn // the socket, or TLS over it
 	socket   *socket
@@ -111,7 +116,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 		rest = rest[c.gather(rest):]
 	}
 	f := &c.frame
-	more := f.have > 0 || f.left > 0 || f.data && len(c.usedUp) == 0 && c.openOn(f.stream) != nil
+	more := f.have > 0 || f.left > 0 || f.data && c.continues(f.stream)
 	c.mu.Unlock()
 	if more {
 		return len(p), nil
@@ -120,6 +125,26 @@ func (c *Conn) Write(p []byte) (int, error) {
 		return 0, err
 	}
 	return len(p), nil
+}
+
+// continues reports whether what is held can wait for more of a stream. It
+// must never wait for another stream than its own, whose window may stay shut.
+func (c *Conn) continues(stream uint32) bool {
+	size := 0
+	for _, l := range c.usedUp {
+		if size += l.size; l.stream != stream || size > SmallChunks {
+			return false
+		}
+	}
+	if c.openOn(stream) != nil {
+		return true
+	}
+	if len(c.usedUp) == 0 {
+		return false
+	}
+	c.expectMu.Lock()
+	defer c.expectMu.Unlock()
+	return slices.ContainsFunc(c.expected, func(l *Loan) bool { return l.receipts == c.usedUp[0].receipts })
 }
 
 // gather adds some of p to what is held, and returns how much.

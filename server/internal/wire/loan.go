@@ -29,6 +29,7 @@ func (r *Receipts) add() {
 // frames it and hands slices of it to [Conn], which alone reads them.
 type Loan struct {
 	head     []byte
+	size     int
 	receipts *Receipts
 
 	buffers []mem.SliceBuffer
@@ -52,6 +53,7 @@ func NewLoan(h *chunk.Header, pieces [][]byte, receipts *Receipts) *Loan {
 		size += len(p)
 	}
 	l.head = h.Append(l.head[:0], size)
+	l.size = chunk.Prefix + len(l.head) + size
 	l.unread = append(append(l.unread, l.head), pieces...)
 	for _, p := range l.unread {
 		l.buffers = append(l.buffers, p)
@@ -63,6 +65,9 @@ func NewLoan(h *chunk.Header, pieces [][]byte, receipts *Receipts) *Loan {
 	l.users.Store(2) // the sender and the Conn
 	return l
 }
+
+// Size returns how much of its stream the chunk takes.
+func (l *Loan) Size() int { return l.size }
 
 // Release says that SendMsg has returned.
 func (l *Loan) Release() {

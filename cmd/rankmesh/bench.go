@@ -36,8 +36,9 @@ rank's largest buffer. Allreduce is in place, alltoallv has uneven blocks, and
 neighbor collectives run on a ring. algbw is size over time, and busbw scales it
 to the rate of a rank's link, as in nccl-tests.
 
-Ranks that share a kernel divide its cores and bind to their share, as MPI's do,
-unless GOMAXPROCS asks for another number.`,
+Ranks that share a kernel divide its cores, and bind to their share if there are
+enough, as MPI's do, unless GOMAXPROCS asks for another
+number.`,
 		Example: `  rankmesh run -n 4 -- rankmesh bench
   rankmesh run -n 4 -- rankmesh bench --op allgather --bytes 1K..16M --algorithm all
   rankmesh bench --op allreduce --bytes 256,65536 --csv
@@ -55,7 +56,7 @@ unless GOMAXPROCS asks for another number.`,
 	f.StringVar(&b.sizes, "bytes", "256,4K,64K,1M,16M", "sizes, with commas; 1K..1M stands for 1K, 2K, 4K and so on")
 	f.StringVar(&b.algorithms, "algorithm", "", `algorithms, with commas, or "all" (default: chosen by size)`)
 	f.BoolVar(&b.csv, "csv", false, "print op,ranks,bytes,usec, then the algorithm if there are several, then --memory's bytes")
-	f.BoolVar(&b.memory, "memory", false, "show the most memory that a rank needs beyond its buffers (Linux)")
+	f.BoolVar(&b.memory, "memory", false, "show the most memory that a rank needs for one call, beyond its buffers (Linux)")
 	f.StringVar(&b.profile, "cpuprofile", "", "write rank 0's CPU profile to `FILE`, and rank i's to FILE.i")
 	f.StringVar(&b.tune, "tune", "", "time every algorithm, and write the best to `FILE` for RANKMESH_RULES")
 	var collectives []string

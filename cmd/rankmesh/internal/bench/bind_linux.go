@@ -2,7 +2,6 @@ package bench
 
 import (
 	"os"
-	"runtime"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -22,7 +21,7 @@ func bind(index, share int) {
 			cores = append(cores, core)
 		}
 	}
-	for i := range min(share, runtime.NumCPU()) {
+	for i := range share {
 		own.Set(cores[(index*share+i)%len(cores)])
 	}
 	threads, _ := os.ReadDir("/proc/self/task")

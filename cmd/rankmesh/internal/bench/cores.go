@@ -10,7 +10,7 @@ import (
 )
 
 // DivideCores gives this rank its share of the cores among the ranks that run
-// on the same kernel, and binds it to them as MPI does, unless GOMAXPROCS asks
+// on the same kernel, and binds it to them if there are enough, as MPI does, unless GOMAXPROCS asks
 // for another number. It never raises the number that Go chose from a CPU quota.
 func DivideCores(ctx context.Context, c *client.Comm) error {
 	kernel, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
@@ -37,7 +37,7 @@ func DivideCores(ctx context.Context, c *client.Comm) error {
 		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), share))
 	}
 	// A served rank would compete with its driver for the same cores.
-	if sharing > 1 && runtime.GOMAXPROCS(0) == share && os.Getenv("RANKMESH_TARGET") == "" {
+	if sharing > 1 && sharing <= runtime.NumCPU() && runtime.GOMAXPROCS(0) == share && os.Getenv("RANKMESH_TARGET") == "" {
 		bind(index, share)
 	}
 	return nil

@@ -74,6 +74,10 @@ func (r *Runner) Run(ctx context.Context, c Case) (Result, error) {
 	if err := w.call(); err != nil {
 		return Result{}, err
 	}
+	growth, err := r.memory.growth()
+	if err != nil {
+		return Result{}, err
+	}
 	if err := w.verify(); err != nil {
 		return Result{}, fmt.Errorf("%v of %d bytes gave a wrong result on rank %d: %w", c.Kind, c.Bytes, comm.Rank(), err)
 	}
@@ -87,10 +91,6 @@ func (r *Runner) Run(ctx context.Context, c Case) (Result, error) {
 	result.BusBW = result.AlgBW * w.busFactor
 	if r.memory == nil {
 		return result, nil
-	}
-	growth, err := r.memory.growth()
-	if err != nil {
-		return Result{}, err
 	}
 	extra, err := r.largest(ctx, float64(max(0, growth-w.allocated*elementSize)))
 	result.ExtraBytes = int(extra)

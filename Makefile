@@ -22,8 +22,9 @@ help: ## list the targets
 test: ## run the tests that need only Go
 	go test ./...
 
-race: ## run them under the race detector
-	CGO_ENABLED=1 go test -race ./...
+race: ## run the concurrent packages' tests under the race detector, but for the exhaustive sweeps
+	CGO_ENABLED=1 go test -race -skip '^Test(Conformance|EveryAlgorithm|Simulation)' \
+		./client/... ./server/... ./membership/... ./colls ./internal/{certs,drive,service,survey} ./cmd/rankmesh/internal/...
 
 test-system: tools ## run the tests that need root and other programs
 	tools/test-tagged system

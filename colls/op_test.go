@@ -27,7 +27,8 @@ func TestWhichOperatorsApply(t *testing.T) {
 }
 
 func TestOperatorNames(t *testing.T) {
-	for name, want := range map[string]Op{" SUM\n": Sum, "MPI_BXOR": BitXor, "bit_and": BitAnd, "mean": Avg, BitOr.String(): BitOr} {
+	padded := " SUM\n"
+	for name, want := range map[string]Op{padded: Sum, "MPI_BXOR": BitXor, "bit_and": BitAnd, "mean": Avg, BitOr.String(): BitOr} {
 		if got, err := ParseOp(name); got != want {
 			t.Errorf("ParseOp(%q) = %v, %v", name, got, err)
 		}

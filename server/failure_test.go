@@ -45,7 +45,7 @@ func reduceUntilError(ctx context.Context, c *client.Comm) error {
 func blames(err, class error, name string) error {
 	var e *client.Error
 	if !errors.Is(err, class) || !errors.As(err, &e) || e.Name != name || !strings.Contains(err.Error(), name) {
-		return fmt.Errorf("want %q naming %s, got: %w", class, name, err)
+		return fmt.Errorf("want %q naming %s, got: %w", class.Error(), name, err)
 	}
 	return nil
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/rankmesh/rankmesh/server/internal/post"
 )
 
-// Any, as the peer or tag of a receive, matches every message.
+// Any matches every peer or tag in a receive.
 const Any = post.Any
 
 // A Message is the arguments of a send or a receive.

@@ -59,7 +59,7 @@ func New(t testing.TB, n int, opts ...Option) *Cluster {
 	c.ctx = ctx
 	t.Cleanup(func() {
 		cancel()
-		for i := 0; i < c.started(); i++ {
+		for i := 0; i < c.started(); i++ { //nolint:intrange // a rank may add another meanwhile
 			c.Kill(i)
 			<-c.process(i).done
 		}

@@ -11,6 +11,7 @@ import (
 // calls together. [Join] and [Dial] return the world, which holds all ranks of
 // one epoch, and the others derive from it. The methods that take a context are
 // collective: every rank must call them, in order with its other collectives.
+// They keep none of the slices that they are given.
 //
 // A Comm is safe for concurrent use, but all ranks must start its collectives
 // in the same order. Give each goroutine its own, from [Comm.Dup].
@@ -84,6 +85,10 @@ func (c *Comm) Members() []Member {
 // waits, within a bound, until what this rank sent has been delivered, and it
 // may report an [ErrMismatch] that no call did. On any other communicator it
 // involves no other rank. Close is idempotent and safe on nil.
+//
+// Close first waits for the calls in flight. If they get nowhere for the failure
+// timeout, it ends the epoch and returns [ErrAborted]. Receives that no message
+// has matched get [ErrClosed].
 func (c *Comm) Close() error {
 	if !c.valid() {
 		return nil
@@ -97,6 +102,11 @@ func (c *Comm) Close() error {
 // member has called it or is gone, and at least MinSize ranks are present. It
 // may be retried after an error. The new world may already hold a dead rank, so
 // call Reform in a loop with the work. Only a world can be reformed.
+//
+// The old epoch's communicators take no more calls, even if Reform fails. After
+// an error c is still the world to reform or close. [ErrEvicted] means that the
+// job went on without this rank, which the next Reform brings back as a
+// newcomer. [ErrFinished] and [ErrWiped] are final.
 func (c *Comm) Reform(ctx context.Context) (*Comm, error) {
 	return c.reform(ctx, membership.Progress{})
 }
@@ -108,12 +118,16 @@ func (c *Comm) reform(ctx context.Context, progress membership.Progress) (*Comm,
 // Split returns the communicator of the ranks that pass the same color, ordered
 // by key and then by their rank in c. A rank that passes a negative color takes
 // part in the call but gets nil, nil.
+//
+// It blocks until every rank has called it. If a rank has 1,024 communicators
+// open already, all get [ErrInvalidArgument], which breaks nothing. Any other
+// error ends the epoch.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	return c.derive(ctx, func() (backend, error) { return c.backend.split(ctx, color, key) })
 }
 
 // Dup returns a communicator with the same ranks and topology, whose calls and
-// messages are independent of c's.
+// messages are independent of c's. It blocks and fails as [Comm.Split] does.
 func (c *Comm) Dup(ctx context.Context) (*Comm, error) {
 	return c.derive(ctx, func() (backend, error) { return c.backend.dup(ctx) })
 }

@@ -34,11 +34,7 @@ func Dial(ctx context.Context, target string, opts ...DialOption) (*Comm, error)
 }
 
 // A DialOption changes how [Dial] reaches a rank.
-type DialOption struct {
-	apply func(*dialer)
-
-	_ struct{}
-}
+type DialOption struct{ apply func(*dialer) }
 
 // WithTLS names the files with which to reach a rank over TCP. Empty fields are
 // read from RANKMESH_TLS_*. With a token, the CA alone is enough.

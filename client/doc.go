@@ -57,4 +57,7 @@
 //
 // [Comm.Reform] then opens the next epoch with the ranks that are left. Package
 // elastic does so for a training loop. An [Error] holds the details.
+//
+// A collective on a communicator that is closed, or whose epoch Reform has
+// ended, gives [ErrClosed] and affects no other rank.
 package client

@@ -21,7 +21,8 @@ var (
 	ErrAborted = fault.ErrAborted
 	// ErrEvicted means that the job carried on without this rank.
 	ErrEvicted = fault.ErrEvicted
-	// ErrClosed means that the communicator was closed.
+	// ErrClosed means that the communicator was closed, or that [Comm.Reform]
+	// has ended its epoch.
 	ErrClosed = fault.ErrClosed
 	// ErrFinished means that the job is over, so there is no epoch to join.
 	ErrFinished = membership.ErrFinished

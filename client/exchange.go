@@ -8,7 +8,8 @@ import (
 
 // Barrier blocks until every rank has called it.
 //
-// A failure after it has begun ends the epoch.
+// A bad option gives [ErrInvalidArgument], which breaks nothing. Any other
+// error ends the epoch.
 func Barrier(ctx context.Context, c *Comm, opts ...Option) error {
 	return newCall[byte](colls.Barrier, nil, nil, opts).do(ctx, c)
 }

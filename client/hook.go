@@ -13,5 +13,6 @@ import "github.com/rankmesh/rankmesh/server"
 type Hook = server.Hook
 
 // CallInfo describes a call to a [Hook]: its collective, algorithm, label, type,
-// operator and sizes, and where it stands among the communicator's calls.
+// operator and sizes, and where it stands among the communicator's calls. See
+// [server.CallInfo] for the fields.
 type CallInfo = server.CallInfo

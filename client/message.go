@@ -22,7 +22,7 @@ const (
 
 // An Envelope describes a message that was received.
 type Envelope struct {
-	Source, Tag int
+	Source, Tag int // the sender's rank, and the tag that it gave
 	Count       int // the elements written, at the front of the buffer
 
 	_ struct{}
@@ -71,8 +71,9 @@ func Recv[T any](ctx context.Context, c *Comm, buf []T, source, tag int) (Envelo
 }
 
 // IRecv starts [Recv] and returns at once. The call uses ctx and buf until the
-// [Request] completes, and [Request.Envelope] then describes the message. Of
-// two receives that fit a message, the first started takes it.
+// [Request] completes, which also reports any error. [Request.Envelope] then
+// describes the message. Of two receives that fit a message, the first started
+// takes it.
 func IRecv[T any](ctx context.Context, c *Comm, buf []T, source, tag int) *Request {
 	m, err := newMessage(ctx, c, incoming, buf, source, tag)
 	if err != nil {
@@ -83,7 +84,10 @@ func IRecv[T any](ctx context.Context, c *Comm, buf []T, source, tag int) *Reque
 
 // Sendrecv makes a [Send] and a [Recv] at the same time, so ranks that swap or
 // shift data cannot deadlock. It blocks until both are complete. The slices
-// must not overlap. If the arguments of either are refused, neither is made.
+// must not overlap, and send is only read.
+//
+// If the arguments of either are refused with [ErrInvalidArgument], neither is
+// made and nothing breaks. Any other error ends the epoch.
 func Sendrecv[T any](ctx context.Context, c *Comm, send []T, dest, sendTag int, recv []T, source, recvTag int) (Envelope, error) {
 	out, err := newMessage(ctx, c, outgoing, send, dest, sendTag)
 	if err != nil {

@@ -15,12 +15,19 @@ func DimsCreate(nodes int, dims []int) ([]int, error) { return colls.DimsCreate(
 // Cart returns a communicator whose ranks form a grid, in row-major order and
 // with the numbers that they have in c. The product of dims must be c.Size().
 // Periods tells which dimensions wrap around; nil means none.
+//
+// It blocks and fails as [Comm.Split] does. A shape that does not fit gives
+// [ErrInvalidArgument], and ranks that differ in it get [ErrMismatch].
 func (c *Comm) Cart(ctx context.Context, dims []int, periods []bool) (*Comm, error) {
 	return c.derive(ctx, func() (backend, error) { return c.backend.cart(ctx, dims, periods) })
 }
 
 // CartSub cuts a grid into grids of the dimensions marked in remain, such as
 // its rows, and returns the one that holds the caller.
+//
+// It blocks and fails as [Comm.Split] does. If c is not a grid, or remain does
+// not have one entry per dimension, it gives [ErrInvalidArgument]. Ranks that
+// differ in remain get [ErrMismatch].
 func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
 	return c.derive(ctx, func() (backend, error) { return c.backend.cartSub(ctx, remain) })
 }
@@ -29,6 +36,10 @@ func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
 // numbers that they have in c. Each rank lists those it receives from and those
 // it sends to, so every edge is listed at both ends. Of repeated edges between
 // two ranks, the k-th sent is the k-th received.
+//
+// It blocks and fails as [Comm.Split] does. A rank out of range gives
+// [ErrInvalidArgument], and an edge that only one of two ranks lists gives
+// [ErrMismatch].
 func (c *Comm) Graph(ctx context.Context, sources, destinations []int) (*Comm, error) {
 	return c.derive(ctx, func() (backend, error) { return c.backend.graph(ctx, sources, destinations) })
 }
@@ -40,7 +51,9 @@ func (c *Comm) topology() *colls.Topology {
 	return c.backend.Topology()
 }
 
-// CartCoords returns a rank's coordinates on the grid.
+// CartCoords returns a rank's coordinates on the grid. Like [Comm.CartRank] and
+// [Comm.CartShift] it involves no other rank, and gives [ErrInvalidArgument] if
+// c is not a grid or an argument is out of range.
 func (c *Comm) CartCoords(rank int) ([]int, error) { return c.topology().Coords(rank) }
 
 // CartRank returns the rank at the given coordinates of the grid. They wrap

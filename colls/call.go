@@ -4,7 +4,11 @@ package colls
 
 // A Layout places one block per peer in a buffer, in elements. Nil Displs
 // means that the blocks are packed in order.
-type Layout struct{ Counts, Displs []int }
+type Layout struct {
+	Counts, Displs []int
+
+	_ struct{}
+}
 
 // A Call is one rank's arguments to a collective, with its buffers as bytes.
 // Fields that the collective does not take are zero.

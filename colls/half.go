@@ -42,7 +42,10 @@ func (h Float16) Bits() uint16 { return h.binary16 }
 // Bits returns the encoding of h.
 func (h BFloat16) Bits() uint16 { return h.upper16 }
 
-func (h Float16) String() string  { return strconv.FormatFloat(float64(h.Float32()), 'g', -1, 32) }
+// String returns the value of h in decimal.
+func (h Float16) String() string { return strconv.FormatFloat(float64(h.Float32()), 'g', -1, 32) }
+
+// String returns the value of h in decimal.
 func (h BFloat16) String() string { return strconv.FormatFloat(float64(h.Float32()), 'g', -1, 32) }
 
 // ToHalves rounds src into dst, which it must not overlap. Like copy, it stops

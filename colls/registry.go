@@ -13,14 +13,9 @@ type Algorithm struct {
 	Name        string
 	Aliases     []string
 	Description string
-	// Cost gives the rounds and the most bytes that one rank sends, in the terms
-	// of docs/algorithms.md.
-	Cost string
 	// Ordered says that it serves operators that are not commutative. It is true
 	// of all algorithms that take no operator.
 	Ordered bool
-	// Selector says that it only chooses among the others.
-	Selector bool
 
 	_ struct{}
 }
@@ -31,8 +26,7 @@ func Algorithms() []Algorithm {
 	for k := Barrier; k.known(); k++ {
 		for _, a := range collectives[k].Algorithms {
 			all = append(all, Algorithm{
-				Kind: k, Name: a.Name, Aliases: slices.Clone(a.Aliases), Description: a.Description,
-				Cost: "rounds " + a.Rounds + "; sends " + a.Sent, Ordered: a.Ordered, Selector: a.Selector(),
+				Kind: k, Name: a.Name, Aliases: slices.Clone(a.Aliases), Description: a.Description, Ordered: a.Ordered,
 			})
 		}
 	}

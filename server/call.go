@@ -65,7 +65,9 @@ func (r *Request) finish(err error) *Request {
 	return r
 }
 
-// Do runs a collective after those already started. It keeps nothing of call.
+// Do runs a collective after those already started, and blocks until this
+// rank's part is done. It keeps nothing of call. A bad argument breaks nothing;
+// a failure after the call has begun ends the epoch.
 func (c *Comm) Do(ctx context.Context, call *colls.Call) error {
 	_, err := c.do(ctx, call)
 	return err

@@ -92,9 +92,6 @@ func (c *Comm) Size() int { return len(c.members) }
 // Epoch returns the number of the epoch that the communicator belongs to.
 func (c *Comm) Epoch() int64 { return c.epoch.Number }
 
-// ID identifies the communicator within its epoch, alike on all its ranks.
-func (c *Comm) ID() uint64 { return c.id }
-
 // IsWorld reports whether the communicator came from Join or Reform.
 func (c *Comm) IsWorld() bool { return c.id == worldID }
 

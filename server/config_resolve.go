@@ -188,10 +188,10 @@ func (c Config) host(wrap func(credentials.TransportCredentials) credentials.Tra
 }
 
 // membership leaves Self, Probe and Agreement to the caller.
-func (c Config) membership() (membership.Config, error) {
+func (c Config) membership() membership.Config {
 	return membership.Config{
 		Job: c.Job, Prefix: c.Prefix, Size: c.Size, MinSize: c.MinSize,
 		Endpoints: c.Etcd, Credentials: c.etcd.Credentials, User: c.etcd.User, Password: c.etcd.Password,
 		FailureTimeout: c.FailureTimeout, Token: c.Deployment, Logger: c.Logger, Memory: c.Memory,
-	}, nil
+	}
 }

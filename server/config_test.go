@@ -47,7 +47,7 @@ func TestConfigAsTyped(t *testing.T) {
 		"CHUNK_SIZE=64K", "FAILURE_TIMEOUT=30", "DEBUG=Yes", "ETCD_USER=me", "ETCD_PASSWORD_FILE="+certtest.File(t, "pw\r\n"),
 		"PORT=tcp://10.0.0.1:7400") // as a Service named rankmesh injects
 	c := mustResolve(t, Config{Size: 4})
-	m, _ := c.membership()
+	m := c.membership()
 	if m.Job != "train" || !slices.Equal(m.Endpoints, []string{"a:2379", "[fd00::1]:2379"}) || m.Size != 4 || m.MinSize != 2 ||
 		m.Password != "pw" || m.Credentials == nil || m.FailureTimeout != 30*time.Second ||
 		c.Listen != ":7400" || c.Advertise != "[fd00::2]:0" || c.ChunkSize != 64<<10 || !c.Debug || c.alone() {

@@ -156,7 +156,7 @@ func (c *Comm) Finish(ctx context.Context, progress membership.Progress) error {
 }
 
 // Abort ends the epoch for everyone and blames this rank. The class is
-// ErrPeerLost or ErrAborted.
+// package client's ErrPeerLost or ErrAborted.
 func (c *Comm) Abort(class error, reason string) {
 	e := c.epoch
 	_ = e.mesh.Fail(class, e.Rank, "%s: %s", e.mesh.Who(e.Rank), reason) // calls will return it

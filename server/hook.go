@@ -11,7 +11,8 @@ import (
 
 // CallInfo describes one call to a [Hook].
 type CallInfo struct {
-	// Collective is a name such as "allreduce", or "send" or "recv".
+	// Collective is a name such as "allreduce", or "send" or "recv". The others
+	// are empty where they do not apply.
 	Collective, Algorithm, Label, Type, Op string
 	// Comm identifies the communicator, alike on all its ranks. Seq is the
 	// call's number there, from 1; it is 0 for a send or a receive.
@@ -31,6 +32,7 @@ type CallInfo struct {
 type Hook interface {
 	// Begin returns the context that End will get.
 	Begin(ctx context.Context, call CallInfo) context.Context
+	// End gets the error that the call will return.
 	End(ctx context.Context, call CallInfo, elapsed time.Duration, err error)
 }
 

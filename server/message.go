@@ -18,7 +18,7 @@ const Any = post.Any
 
 // A Message is the arguments of a send or a receive.
 type Message struct {
-	Peer, Tag int
+	Peer, Tag int // a receive may give Any for either
 	Type      colls.Type
 	Data      []byte
 	// Posted, if set, is called once the operation has its place in the order

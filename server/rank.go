@@ -7,7 +7,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -119,10 +118,7 @@ func (r *Rank) start(ctx context.Context) error {
 	r.host.Serve()
 	r.power.OnKill(r.die)
 
-	job, err := r.cfg.membership()
-	if err != nil {
-		return err
-	}
+	job := r.cfg.membership()
 	job.Self, job.Agreement = r.self, agreement
 	job.Idle = r.cfg.Services != nil
 	job.Probe = func(ctx context.Context, m membership.Member) membership.Presence {
@@ -244,9 +240,7 @@ func (r *Rank) Close() (err error) {
 			r.host.Close()
 		}
 		if r.session != nil {
-			if err := r.session.Close(); err != nil && !errors.Is(err, context.Canceled) {
-				r.cfg.Logger.Warn("could not tell etcd that this rank has left; its lease will", "error", err)
-			}
+			_ = r.session.Close() // it logs its own failures
 		}
 	})
 	return err

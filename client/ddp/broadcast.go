@@ -10,6 +10,9 @@ import (
 // initial weights. Ranks that differ in the tensors' sizes get
 // [client.ErrMismatch]. A job under package elastic does not need it: its ranks
 // start from one state.
+//
+// It blocks until this rank's tensors are complete, and only reads the root's.
+// Its other errors are those of [client.Bcast].
 func Broadcast[T any](ctx context.Context, c *client.Comm, root int, tensors ...[]T) error {
 	if len(tensors) == 0 {
 		tensors = [][]T{nil} // a rank that has none must still meet those that have some

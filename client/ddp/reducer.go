@@ -110,7 +110,8 @@ func (r *Reducer[T]) Grad(i int) []T {
 }
 
 // Reduce zeroes the gradients, calls backward to compute this rank's, and
-// replaces them with the weighted mean over c's ranks: the same bits on all.
+// replaces them with the weighted mean over c's ranks: the same bits on all. It
+// blocks until the mean is complete, and owns the gradients until then.
 //
 // backward leaves in each [Reducer.Grad] the mean over the rank's samples, and
 // weight is how many there are. If weight is 0, backward is not called; if it

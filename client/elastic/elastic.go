@@ -78,7 +78,9 @@ type Group struct {
 }
 
 // New returns once this rank holds the job's state. That comes from a running
-// rank, else from the newest checkpoint of any rank, else from s on rank 0.
+// rank, else from the newest checkpoint of any rank, else from s on rank 0. If
+// the job has begun and neither of the first two has it, New gives
+// [ErrStateLost].
 //
 // The group owns c, which must be a world, and closes it if New fails. No
 // collective may run between Join and New, because a newcomer's peers are in

@@ -67,8 +67,8 @@ func New(t testing.TB, n int, opts ...Option) *Cluster {
 	return c
 }
 
-// Go starts the first n ranks, each running f, and returns at once. A rank is
-// closed when f returns.
+// Go starts as many ranks as [New] was given, each running f, and returns at
+// once. A rank is closed when f returns.
 func (c *Cluster) Go(f func(context.Context, *client.Comm) error) {
 	for range c.size {
 		c.Add(f)

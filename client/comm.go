@@ -112,7 +112,10 @@ func (c *Comm) Reform(ctx context.Context) (*Comm, error) {
 }
 
 func (c *Comm) reform(ctx context.Context, progress membership.Progress) (*Comm, error) {
-	return c.derive(ctx, func() (backend, error) { return c.backend.reform(ctx, progress) })
+	return c.derive(ctx, func() (backend, error) {
+		c.order.flush()
+		return c.backend.reform(ctx, progress)
+	})
 }
 
 // Split returns the communicator of the ranks that pass the same color, ordered

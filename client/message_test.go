@@ -120,3 +120,20 @@ func TestAReceiveFromARankThatLeftFails(t *testing.T) {
 		}, quiet)
 	}
 }
+
+func TestReformFinishesSendsThatWereStarted(t *testing.T) {
+	meshtest.Run(t, 2, func(ctx context.Context, c *client.Comm) error {
+		var sends []*client.Request
+		for tag := range 100 {
+			if c.Rank() == 0 {
+				sends = append(sends, client.ISend(ctx, c, ints(1), 1, tag))
+			} else if _, err := client.Recv(ctx, c, ints(1), 0, tag); err != nil {
+				return err
+			}
+		}
+		if _, err := c.Reform(ctx); err != nil {
+			return err
+		}
+		return client.WaitAll(sends...)
+	})
+}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/algo"
 	"github.com/rankmesh/rankmesh/internal/fault"
 )
 
@@ -18,7 +19,7 @@ import (
 // [Allgather] of lengths and an [Allgatherv], whose algorithm [WithAlgorithm]
 // names and whose errors it returns.
 func AllgatherSlices[T any](ctx context.Context, c *Comm, send []T, opts ...Option) ([][]T, error) {
-	s, err := newSizing[T](ctx, c, opts)
+	s, err := newSizing[T](ctx, c, colls.Allgatherv, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -52,7 +53,7 @@ func AllgatherSlices[T any](ctx context.Context, c *Comm, send []T, opts ...Opti
 // [Alltoall] of lengths, an [Allgather] of totals and an [Alltoallv], whose
 // algorithm [WithAlgorithm] names and whose errors it returns.
 func AlltoallSlices[T any](ctx context.Context, c *Comm, send [][]T, opts ...Option) ([][]T, error) {
-	s, err := newSizing[T](ctx, c, opts)
+	s, err := newSizing[T](ctx, c, colls.Alltoallv, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -86,7 +87,7 @@ func AlltoallSlices[T any](ctx context.Context, c *Comm, send [][]T, opts ...Opt
 // [Allreduce] of the length and a [Bcast], whose algorithm [WithAlgorithm]
 // names and whose errors it returns.
 func BcastBytes(ctx context.Context, c *Comm, data []byte, root int, opts ...Option) ([]byte, error) {
-	s, err := newSizing[byte](ctx, c, opts)
+	s, err := newSizing[byte](ctx, c, colls.Bcast, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -120,12 +121,17 @@ type sizing struct {
 	label              Option
 }
 
-func newSizing[T any](ctx context.Context, c *Comm, opts []Option) (sizing, error) {
+func newSizing[T any](ctx context.Context, c *Comm, kind colls.Kind, opts []Option) (sizing, error) {
 	t, err := colls.TypeOf[T]()
 	if err != nil {
 		return sizing{}, err
 	}
 	o := resolve(opts)
+	if o.algorithm != "" { // it must be refused before the lengths are sent
+		if _, err := algo.Named(kind.String()).Find(o.algorithm); err != nil {
+			return sizing{}, err
+		}
+	}
 	if o.maxBytes < 0 {
 		return sizing{}, fault.Invalid("the limit is %d bytes; give WithMaxBytes a size that is not negative", o.maxBytes)
 	}

@@ -61,3 +61,15 @@ func TestSlicesOfDifferentTypesAreAMismatch(t *testing.T) {
 		return failsWith(second(client.AllgatherSlices(ctx, c, make([]float64, 1))), client.ErrMismatch, "int8", "float64")
 	}, quiet)
 }
+
+func TestAnUnknownAlgorithmIsRefusedBeforeTheLengthsAreSent(t *testing.T) {
+	meshtest.Run(t, 2, func(ctx context.Context, c *client.Comm) error {
+		if unknown := client.WithAlgorithm("nonesuch"); c.Rank() == 0 {
+			checkRefusals(t,
+				refusal{second(client.AllgatherSlices(ctx, c, []int{1}, unknown)), "nonesuch"},
+				refusal{second(client.AlltoallSlices(ctx, c, [][]int{nil, nil}, unknown)), "nonesuch"},
+				refusal{second(client.BcastBytes(ctx, c, nil, 0, unknown)), "nonesuch"})
+		}
+		return client.Barrier(ctx, c)
+	})
+}

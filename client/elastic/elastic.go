@@ -146,7 +146,7 @@ func (g *Group) Step(ctx context.Context, compute func(context.Context, Step) er
 // run guards a call, and saves what can be saved if the rank cannot go on.
 func (g *Group) run(ctx context.Context, f func() error) error {
 	switch {
-	case g == nil || g.machine == nil || ctx == nil:
+	case !g.valid() || ctx == nil:
 		return fault.Invalid("the group or the context is nil; use a group from elastic.New")
 	case g.ended != nil:
 		return g.ended
@@ -188,19 +188,41 @@ func (g *Group) logFailure(err error) {
 }
 
 // Committed returns the number of steps in the State.
-func (g *Group) Committed() int64 { return g.machine.Progress().Applied }
+func (g *Group) Committed() int64 {
+	if !g.valid() {
+		return 0
+	}
+	return g.machine.Progress().Applied
+}
+
+// valid reports whether g came from a New that succeeded.
+func (g *Group) valid() bool { return g != nil && g.machine != nil }
 
 // Rank returns this rank's number in its latest epoch, for instance to decide
 // who prints.
-func (g *Group) Rank() int { return g.world.comm.Rank() }
+func (g *Group) Rank() int {
+	if !g.valid() {
+		return client.NoRank
+	}
+	return g.world.comm.Rank()
+}
 
 // Size returns the number of ranks in this rank's latest epoch.
-func (g *Group) Size() int { return g.world.comm.Size() }
+func (g *Group) Size() int {
+	if !g.valid() {
+		return 0
+	}
+	return g.world.comm.Size()
+}
 
 // Leave does what SIGTERM does. The rank takes part in one more commit, which
 // tells the others, and the Step after that returns [ErrLeft]. A rank that is
 // waiting for an epoch leaves within two seconds.
-func (g *Group) Leave() { g.world.askToLeave() }
+func (g *Group) Leave() {
+	if g.valid() {
+		g.world.askToLeave()
+	}
+}
 
 // Finish writes a last checkpoint and records that the job is complete, so that
 // waiting and restarted ranks get [ErrFinished]. Every rank calls it after the
@@ -218,7 +240,7 @@ func (g *Group) Finish(ctx context.Context) error {
 
 // Close leaves the job. It is idempotent and safe on nil.
 func (g *Group) Close() error {
-	if g == nil || g.machine == nil {
+	if !g.valid() {
 		return nil
 	}
 	g.ended = fault.New(fault.ErrClosed, "the elastic group is closed")

@@ -34,8 +34,8 @@ func WithBucketSize(elements int) Option {
 // not committed; it is therefore no part of the state that a newcomer copies.
 func WithBFloat16(on bool) Option { return Option{func(s *settings) { s.bfloat16 = on }} }
 
-// WithReproducible, if on is set, makes the mean depend only on the
-// micro-batches: not on which rank computed which, on the number of ranks, or
+// WithReproducible makes the mean depend only on the micro-batches, if on is
+// set: not on which rank computed which, on the number of ranks, or
 // on the algorithm. Use it with a [Sampler] that has a fixed number of shards.
 //
 // Each micro-batch's gradient is rounded to int64 at one scale, and integers are

@@ -67,8 +67,8 @@ func (m *Mesh) loopbackHint(p *peer) string {
 }
 
 // absent notes that a peer is no longer there. Once ranks have begun to leave,
-// it may be one whose goodbye has not come this far, so only a call that needs
-// it fails. mu is held.
+// it may be one whose goodbye has not come this far, or that hung up just as
+// it was dialled, so only a call that needs it fails. mu is held.
 func (m *Mesh) absent(p *peer, how string) {
 	if len(m.goodbyes) == 0 && m.goodbye == nil && m.Err() == nil {
 		m.lose(p, "%s", how)

@@ -39,12 +39,21 @@ func (m *Mesh) Leave() {
 	if len(m.cfg.Members) == 1 {
 		return
 	}
-	// A neighbour that found nobody here would take this rank for dead.
-	told := func(step int) bool {
-		rank := m.neighbour(step)
-		return m.left(rank) || m.need(rank).link != nil
-	}
-	m.until(timeoutsForLatecomer*m.cfg.Timeout, func() bool { return m.Err() != nil || told(+1) && told(-1) })
+	// A neighbour that found nobody here would take this rank for dead, and so
+	// would a peer that has accepted a dial of ours.
+	m.until(timeoutsForLatecomer*m.cfg.Timeout, func() bool {
+		for _, step := range []int{-1, +1} {
+			if rank := m.neighbour(step); !m.left(rank) {
+				m.need(rank)
+			}
+		}
+		for rank, p := range m.peers {
+			if p.dialing && p.link == nil && !m.left(rank) {
+				return m.Err() != nil
+			}
+		}
+		return true
+	})
 	m.until(m.cfg.Timeout, func() bool { return m.Err() != nil || m.everyLink(func(l *link) bool { return l.farewell }) })
 
 	m.mu.Lock()

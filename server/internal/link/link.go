@@ -21,7 +21,7 @@ type peer struct {
 	link    *link // set once
 	dialing bool
 	dialErr error  // the latest attempt's
-	gone    string // how it turned out to be absent, if it did so before there was a link
+	gone    string // how it turned out to be absent, if it did
 
 	silent   time.Duration // while we were awake to listen
 	received uint64        // the link's bytes when silent was last reset
@@ -180,7 +180,7 @@ func (m *Mesh) handle(l *link, s *pb.Signal) {
 func (m *Mesh) broken(l *link) {
 	l.down = true
 	if m.goodbyes[l.peer.rank] == nil && !l.peer.informed && !m.closed {
-		m.lose(l.peer, "closed its connection without a goodbye")
+		m.absent(l.peer, "closed its connection without a goodbye")
 	}
 	m.endStreams(l.peer)
 }

@@ -13,6 +13,9 @@ func Read(uintptr, []byte) (int, error) { return 0, errors.ErrUnsupported }
 // Vector is for Linux only.
 type Vector struct{}
 
+// Read is for Linux only.
+func (*Vector) Read(uintptr, [][]byte) (int, error) { return 0, errors.ErrUnsupported }
+
 // Write is for Linux only.
 func (*Vector) Write(uintptr, [][]byte) (int, error) { return 0, errors.ErrUnsupported }
 
@@ -25,8 +28,11 @@ type PollSet struct{}
 // Add is for Linux only.
 func (*PollSet) Add(uintptr, bool) {}
 
-// Ready is for Linux only.
-func (*PollSet) Ready() bool { return false }
+// Ask is for Linux only.
+func (*PollSet) Ask() bool { return false }
+
+// Answer is for Linux only.
+func (*PollSet) Answer(int) (readable, writable bool) { return false, false }
 
 // Yield is for Linux only.
 func Yield() {}

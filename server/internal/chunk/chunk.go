@@ -15,6 +15,9 @@ const (
 	// MaxHeader bounds all that precedes the payload.
 	MaxHeader = 2048
 
+	// MinPlaced is the least payload that is worth receiving in place.
+	MinPlaced = 4 << 10
+
 	// Prefix is how many bytes gRPC puts before each message.
 	Prefix = 5
 
@@ -88,6 +91,13 @@ func (c *Chunk) Decode() error {
 	return nil
 }
 
+// HeaderLen returns where the payload begins in a chunk of the given size, if
+// front holds all of a valid header.
+func HeaderLen(front []byte, size int) (n int, ok bool) {
+	n, err := new(Header).parse(front, size)
+	return n, err == nil
+}
+
 // front returns, in one piece, as many leading bytes as a header can take.
 func (c *Chunk) front(size int) []byte {
 	want := min(size, MaxHeader)
@@ -103,8 +113,8 @@ func (c *Chunk) front(size int) []byte {
 
 // parse fills the header from the front of a chunk of the given size, and
 // returns where the payload begins. Unknown fields are passed over.
-func (c *Chunk) parse(b []byte, size int) (int, error) {
-	c.Header = Header{}
+func (h *Header) parse(b []byte, size int) (int, error) {
+	*h = Header{}
 	at := 0
 	for at < size {
 		field, kind, n := protowire.ConsumeTag(b[at:])
@@ -121,13 +131,13 @@ func (c *Chunk) parse(b []byte, size int) (int, error) {
 			}
 			return at + n, nil
 		case field == fieldSeq && kind == protowire.Fixed64Type:
-			c.Seq, n = protowire.ConsumeFixed64(rest)
+			h.Seq, n = protowire.ConsumeFixed64(rest)
 		case field == fieldHistory && kind == protowire.Fixed64Type:
-			c.History, n = protowire.ConsumeFixed64(rest)
+			h.History, n = protowire.ConsumeFixed64(rest)
 		case field == fieldTotal && kind == protowire.Fixed64Type:
-			c.Total, n = protowire.ConsumeFixed64(rest)
+			h.Total, n = protowire.ConsumeFixed64(rest)
 		case field == fieldCall && kind == protowire.BytesType:
-			c.Call, n = protowire.ConsumeBytes(rest)
+			h.Call, n = protowire.ConsumeBytes(rest)
 		default:
 			n = protowire.ConsumeFieldValue(field, kind, rest)
 		}

@@ -13,6 +13,10 @@ type Port interface {
 	// AwaitSent blocks until Sent holds.
 	AwaitSent(ctx context.Context, ticket uint64) error
 
+	// Expect announces the next n bytes of payload that have not been announced
+	// or popped. If into is not nil it has that length, and the port may write
+	// it until those bytes are popped; their pieces may then be into itself.
+	Expect(n int, into []byte)
 	// Peek returns the next chunk, or nil if it has not come. It is valid
 	// until Pop.
 	Peek() *Chunk

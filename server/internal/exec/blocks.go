@@ -65,7 +65,9 @@ func (e *Executor) closeLanes() {
 	for i := range e.lanes {
 		l := &e.lanes[i]
 		clear(l.scratch)
-		l.scratch = l.scratch[:0]
+		clear(l.sending)
+		clear(l.sentBefore)
+		l.scratch, l.sending, l.sentBefore = l.scratch[:0], l.sending[:0], l.sentBefore[:0]
 	}
 	e.memory.free()
 	e.task = nil

@@ -1,5 +1,5 @@
-// Package exec runs plans. It is the only code that touches the caller's
-// buffers on the receiving side, and it knows nothing of gRPC.
+// Package exec runs plans. It decides when ports may read and write the caller's
+// buffers, and it knows nothing of gRPC.
 //
 // A call is a fixed sequence of turns, one per slice and round, in the order
 // that [plan.Plan] gives. Sends never block: a turn's sends are queued as soon
@@ -55,14 +55,16 @@ func (e *LengthError) Error() string {
 
 // An Executor runs one communicator's calls, one at a time.
 type Executor struct {
-	net    Network
-	cutter chunk.Cutter
+	net        Network
+	chunkBytes int
+	cutter     chunk.Cutter
 
-	task   *plan.Task
-	header chunk.Header
-	lanes  []lane
-	copies []receipt // of sends that no lane waits for
-	memory scratch
+	task    *plan.Task
+	header  chunk.Header
+	placing bool // ports may write the blocks themselves
+	lanes   []lane
+	copies  []receipt // of sends that no lane waits for
+	memory  scratch
 
 	blocks   [][]byte
 	arrivals []arrival
@@ -76,6 +78,8 @@ type lane struct {
 	slice   int
 	scratch [][]byte
 	lent    []receipt
+	// What ports may still be reading, of this turn and of the one before.
+	sending, sentBefore [][]byte
 }
 
 type receipt struct {
@@ -85,18 +89,22 @@ type receipt struct {
 
 // New returns the executor for a communicator of that size.
 func New(net Network, size, chunkBytes int) *Executor {
-	return &Executor{net: net, cutter: chunk.Cutter{Size: chunkBytes}, serving: make([]uint64, size)}
+	return &Executor{net: net, chunkBytes: chunkBytes, serving: make([]uint64, size)}
 }
 
 // Run runs the task, and marks its chunks with the header. After an error the
-// ports may still be reading the task's buffers, and the executor is spent.
+// ports may still be using the task's buffers, and the executor is spent.
 func (e *Executor) Run(ctx context.Context, t *plan.Task, h chunk.Header) (err error) {
 	defer func() {
 		if v := recover(); v != nil { // the operator is the caller's code
 			err = fmt.Errorf("the call panicked: %v", v)
 		}
 	}()
-	e.task, e.header = t, h
+	e.task, e.header, e.placing = t, h, worthPlacing(t)
+	if e.cutter.Size = e.chunkBytes; !t.Plan.Sliced {
+		// No round waits to work on a chunk of these, so fewer are better.
+		e.cutter.Size = min(2*e.chunkBytes, chunk.MaxPayload)
+	}
 	e.openLanes()
 	if err := e.takeTurns(ctx); err != nil {
 		return err
@@ -143,8 +151,9 @@ func (e *Executor) takeTurns(ctx context.Context) error {
 	return nil
 }
 
-// send queues a turn's messages.
+// send queues a turn's messages, and says where those that it receives belong.
 func (e *Executor) send(l *lane, r *plan.Round) {
+	l.beginTurn()
 	for i := range r.Sends {
 		s := &r.Sends[i]
 		port, size := e.net.Port(s.Peer), 0
@@ -160,9 +169,15 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 			e.copies = append(e.copies, receipt{port, ticket})
 		} else {
 			l.lent = append(l.lent, receipt{port, e.cutter.Send(port, &e.header, e.blocks)})
+			if e.placing {
+				l.sending = append(l.sending, e.blocks...)
+			}
 		}
 		clear(e.blocks)
 		e.blocks = e.blocks[:0]
+	}
+	if e.placing {
+		e.announce(l, r.Recvs)
 	}
 }
 

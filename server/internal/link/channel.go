@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"math"
+	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -24,8 +25,11 @@ type Channel struct {
 	// Ledger records the collectives.
 	Ledger ledger.Ledger
 
-	wake  chan struct{}
-	ports map[int]*Stream // the user's own view of streams
+	wake   chan struct{}
+	ports  map[int]*Stream // the user's own view of streams
+	unsent bool            // the user has sent since it last yielded
+	// muted is set while a collective does not wait for a send to leave.
+	muted atomic.Bool
 
 	// lastCall is the last call that all members that have left took part in.
 	lastCall atomic.Uint64
@@ -154,6 +158,7 @@ func (m *Mesh) Progress() uint64 {
 // Begin records the next collective, and returns the header for its chunks.
 func (c *Channel) Begin(d *ledger.Descriptor, now time.Time) chunk.Header {
 	c.progress.Add(1)
+	c.muted.Store(true)
 	return c.Ledger.Begin(d, now)
 }
 
@@ -184,12 +189,28 @@ func (c *Channel) Err(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// await blocks until there is news, and charges the time to s.
-func (c *Channel) await(ctx context.Context, s *Stream, poll bool) error {
+// yield lets gRPC's writers take what has been sent since the last time.
+func (c *Channel) yield() {
+	if c.unsent {
+		c.unsent = false
+		runtime.Gosched()
+	}
+}
+
+// woken reports whether there is news, and takes it.
+func (c *Channel) woken() bool {
 	select {
 	case <-c.wake:
-		return nil
+		return true
 	default:
+		return false
+	}
+}
+
+// await blocks until there is news, and charges the time to s.
+func (c *Channel) await(ctx context.Context, s *Stream, poll bool) error {
+	if c.woken() {
+		return nil
 	}
 	if err := c.Err(ctx); err != nil {
 		return err
@@ -211,7 +232,7 @@ func (c *Channel) await(ctx context.Context, s *Stream, poll bool) error {
 	return nil
 }
 
-// Recall ends all reading of the memory that the channel's user has sent. It
+// Recall ends all use of the memory that the channel's user has lent it. It
 // is for use once the epoch has failed.
 func (c *Channel) Recall() {
 	for _, s := range c.ports {

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/server/internal/chunk"
 )
 
 // explainWithin is how long a broken data stream waits for the control stream
@@ -41,7 +42,8 @@ func (l *link) openData(s *Stream) error {
 		return err
 	}
 	// Until a client stream has had an answer, gRPC keeps what it sent.
-	_ = rpc.Send(&pb.Chunk{Sequence: s.channel.id}) // Recv gives the reason for any failure
+	l.greet(s, rpc)
+	defer l.conn.Forget(&s.inlet)
 	if _, err := rpc.Recv(); err != nil {
 		return err
 	}
@@ -56,12 +58,13 @@ func (l *link) serveData(rpc pb.PeerService_DataServer, channel uint64) error {
 	if err != nil {
 		return err
 	}
-	_ = rpc.Send(&pb.Chunk{Sequence: channel}) // the read gives the reason for any failure
+	l.greet(s, rpc)
 	finished, ended := make(chan struct{}), make(chan error, 1)
 	s.attach(l.conn, rpc, func() { close(finished) })
 	m.mu.Lock()
 	m.spawn(func() {
 		err := s.read(rpc)
+		l.conn.Forget(&s.inlet)
 		ended <- err
 		m.streamEnded(s, err)
 	})
@@ -76,6 +79,11 @@ func (l *link) serveData(rpc pb.PeerService_DataServer, channel uint64) error {
 	case <-l.ctx.Done():
 	}
 	return status.Error(codes.Unavailable, "the link is closed")
+}
+
+// greet sends the chunk that names a stream's channel.
+func (l *link) greet(s *Stream, rpc messages) {
+	_ = rpc.SendMsg(l.conn.Greeting(&chunk.Header{Seq: s.channel.id}, &s.inlet)) // the next read gives the reason for any failure
 }
 
 func (m *Mesh) claim(l *link, channel uint64) (*Stream, error) {

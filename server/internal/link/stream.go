@@ -36,6 +36,11 @@ type Stream struct {
 	closing bool
 	finish  func() // ends our side of the gRPC stream
 
+	inlet wire.Inlet
+	// Counts of payload bytes; only the user touches them.
+	popped, expected uint64
+	reserved         bool // the inlet may hold memory of the user's
+
 	inMu      sync.Mutex
 	room      sync.Cond
 	inbox     []*wire.Incoming
@@ -47,7 +52,7 @@ type Stream struct {
 
 func newStream(c *Channel, p *peer) *Stream {
 	s := &Stream{channel: c, peer: p}
-	s.receipts.Wake, s.room.L = c.wake, &s.inMu
+	s.receipts.Wake, s.receipts.Muted, s.room.L = c.wake, &c.muted, &s.inMu
 	return s
 }
 
@@ -71,6 +76,7 @@ func (s *Stream) Send(h *chunk.Header, pieces [][]byte) uint64 {
 	}
 	roomy := s.burst <= wire.SmallChunks
 	s.issued++
+	s.channel.unsent = true
 	s.burst += loan.Size()
 
 	s.outMu.Lock()
@@ -121,8 +127,9 @@ func (s *Stream) finishIfDue() {
 	}
 }
 
-// recall ends all reading of the memory that was passed to Send.
+// recall ends all use of the memory that was passed to Send and Expect.
 func (s *Stream) recall() {
+	s.inlet.Recall()
 	s.outMu.Lock()
 	clear(s.queue)
 	s.queue = s.queue[:0]
@@ -137,11 +144,19 @@ func (s *Stream) Sent(ticket uint64) bool { return s.receipts.Count.Load() >= ti
 
 // AwaitSent implements chunk.Port.
 func (s *Stream) AwaitSent(ctx context.Context, ticket uint64) error {
+	c := s.channel
+	if !s.Sent(ticket) {
+		c.yield()
+	}
+	if s.Sent(ticket) {
+		return nil
+	}
+	defer c.muted.Store(c.muted.Swap(false))
 	for !s.Sent(ticket) {
 		if err := s.SendErr(ticket); err != nil {
 			return err
 		}
-		if err := s.channel.await(ctx, s, false); err != nil && !s.Sent(ticket) {
+		if err := c.await(ctx, s, false); err != nil && !s.Sent(ticket) {
 			return err
 		}
 	}
@@ -165,7 +180,7 @@ func (s *Stream) SendErr(ticket uint64) error {
 // read fills the inbox until the stream ends.
 func (s *Stream) read(rpc messages) error {
 	for {
-		in := wire.NewIncoming()
+		in := wire.NewIncoming(&s.inlet)
 		if err := rpc.RecvMsg(in); err != nil {
 			return err
 		}
@@ -188,6 +203,16 @@ func (s *Stream) read(rpc messages) error {
 
 func (s *Stream) full() bool { return s.held >= inboxBytes || len(s.inbox)-s.head >= inboxChunks }
 
+// Expect implements chunk.Port.
+func (s *Stream) Expect(n int, into []byte) {
+	s.expected = max(s.expected, s.popped)
+	if len(into) >= chunk.MinPlaced {
+		s.inlet.Reserve(s.expected, into)
+		s.reserved = true
+	}
+	s.expected += uint64(n)
+}
+
 // Peek implements chunk.Port.
 func (s *Stream) Peek() *chunk.Chunk {
 	s.inMu.Lock()
@@ -208,16 +233,25 @@ func (s *Stream) Pop() {
 	}
 	s.room.Signal()
 	s.inMu.Unlock()
+	if s.popped += uint64(in.Len); s.reserved {
+		s.inlet.Release(s.popped)
+		s.reserved = s.popped < s.expected
+	}
 	in.Free()
 	s.channel.progress.Add(1)
 }
 
 // AwaitChunk implements chunk.Port.
 func (s *Stream) AwaitChunk(ctx context.Context) error {
+	c := s.channel
+	c.yield()
+	if conn := s.conn.Load(); c.woken() || conn != nil && conn.Fetch() && c.woken() {
+		return nil
+	}
 	if err := s.RecvErr(); err != nil {
 		return err
 	}
-	return s.channel.await(ctx, s, true)
+	return c.await(ctx, s, true)
 }
 
 // Exhausted reports whether no chunk is left and none will come.

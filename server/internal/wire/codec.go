@@ -4,6 +4,7 @@
 package wire
 
 import (
+	"errors"
 	"sync"
 
 	"google.golang.org/grpc/encoding"
@@ -38,7 +39,28 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 	return c.CodecV2.Unmarshal(data, v)
 }
 
-// UnmarshalBuffers decodes a chunk and keeps its buffers.
+// An Incoming is a received chunk. A small one still lies in gRPC's buffers, and
+// a large one's payload where its [Inlet] put it.
+type Incoming struct {
+	chunk.Chunk
+	inlet   *Inlet
+	buffers mem.BufferSlice
+	landing *landing
+	call    []byte
+}
+
+var incomings = sync.Pool{New: func() any { return new(Incoming) }}
+
+// NewIncoming returns a value to pass to RecvMsg on the inlet's stream.
+func NewIncoming(inlet *Inlet) *Incoming {
+	in := incomings.Get().(*Incoming)
+	in.inlet = inlet
+	return in
+}
+
+var errOutOfStep = errors.New("bad chunk: it came before the greeting was answered, or compressed")
+
+// UnmarshalBuffers decodes a chunk without copying its payload.
 func (in *Incoming) UnmarshalBuffers(data mem.BufferSlice) error {
 	for _, b := range data {
 		in.Pieces = append(in.Pieces, b.ReadOnlyData())
@@ -46,27 +68,26 @@ func (in *Incoming) UnmarshalBuffers(data mem.BufferSlice) error {
 	if err := in.Decode(); err != nil {
 		return err
 	}
-	data.Ref()
-	in.buffers = append(in.buffers, data...)
+	if in.landing = in.inlet.claim(in.Len); in.landing == nil {
+		data.Ref()
+		in.buffers = append(in.buffers, data...)
+		return nil
+	}
+	if in.landing.size != in.Len {
+		return errOutOfStep
+	}
+	in.call = append(in.call[:0], in.Call...)
+	in.Call, in.Pieces = in.call, append(reset(in.Pieces), in.landing.pieces...)
 	return nil
 }
-
-// An Incoming is a received chunk that still lies in gRPC's buffers.
-type Incoming struct {
-	chunk.Chunk
-	buffers mem.BufferSlice
-}
-
-var incomings = sync.Pool{New: func() any { return new(Incoming) }}
-
-// NewIncoming returns a value to pass to a stream's RecvMsg.
-func NewIncoming() *Incoming { return incomings.Get().(*Incoming) }
 
 // Free gives back the chunk and its buffers.
 func (in *Incoming) Free() {
 	in.buffers.Free()
-	clear(in.buffers)
-	clear(in.Pieces)
-	in.buffers, in.Pieces, in.Call = in.buffers[:0], in.Pieces[:0], nil
+	if in.landing != nil {
+		in.landing.free()
+	}
+	in.buffers, in.Pieces = reset(in.buffers), reset(in.Pieces)
+	in.Call, in.inlet, in.landing = nil, nil, nil
 	incomings.Put(in)
 }

@@ -1,15 +1,14 @@
 package wire
 
 import (
-	"encoding/binary"
 	"net"
 	"slices"
 	"sync"
+
+	"github.com/rankmesh/rankmesh/server/internal/chunk"
 )
 
 const (
-	clientPreface = 24 // bytes that precede a client's first frame
-	frameHeader   = 9
 	// Pieces under copyBelow are cheaper to copy than to pass to the kernel
 	// one by one.
 	copyBelow = 512
@@ -35,6 +34,7 @@ const (
 type Conn struct {
 	net.Conn // the socket, or TLS over it
 	socket   *socket
+	intake   intake
 
 	expectMu sync.Mutex
 	expected []*Loan // given to gRPC and not yet met
@@ -50,25 +50,36 @@ type Conn struct {
 	ownAt  int    // where in own the last of held begins, or -1
 	err    error
 
-	writeHeld func(fd uintptr) bool // c.writeSome, bound once
-}
+	// Only gRPC's writer touches these.
+	linked  bool   // a stream of chunks has been greeted
+	updates []byte // WINDOW_UPDATE frames that have been put off
 
-// frameState follows the framing of the bytes that gRPC writes.
-type frameState struct {
-	header [frameHeader]byte
-	have   int // bytes of the header seen
-	left   int // bytes of the payload to come
-	data   bool
-	stream uint32
+	writeHeld func(fd uintptr) bool // c.writeSome, bound once
 }
 
 func newConn(secured net.Conn, s *socket) *Conn {
 	c := &Conn{Conn: secured, socket: s, ownAt: -1}
+	c.intake.source, c.intake.socket = secured, s
 	if secured == net.Conn(s) && s.raw != nil {
-		c.writeHeld = c.writeSome
+		c.writeHeld, c.intake.scatter.try = c.writeSome, c.intake.readScattered
 	}
 	return c
 }
+
+func (c *Conn) Read(p []byte) (int, error) { return c.intake.Read(p) }
+
+// Greeting returns the first chunk to pass to a stream's SendMsg, which shows
+// the connection that the stream's frames are for in. The peer must send nothing
+// from its own greeting until it has had this one.
+func (c *Conn) Greeting(h *chunk.Header, in *Inlet) *Loan {
+	l := NewLoan(h, nil, new(Receipts)) // never released, since gRPC may keep it
+	l.inlet = in
+	c.Expect(l)
+	return l
+}
+
+// Forget drops an inlet whose stream has ended.
+func (c *Conn) Forget(in *Inlet) { c.intake.unbind(in) }
 
 // Expect announces a loan that is about to be sent on one of c's streams.
 func (c *Conn) Expect(l *Loan) {
@@ -112,6 +123,14 @@ func (c *Conn) Write(p []byte) (int, error) {
 		defer c.mu.Unlock()
 		return 0, c.err
 	}
+	if c.linked && c.frame.isWindowUpdate(p) {
+		c.mu.Unlock()
+		return len(p), c.reopenWindow(p)
+	}
+	if len(c.updates) > 0 && len(c.held) == 0 {
+		c.holdCopy(c.updates)
+		c.updates = c.updates[:0]
+	}
 	for rest := p; len(rest) > 0; {
 		rest = rest[c.gather(rest):]
 	}
@@ -151,14 +170,8 @@ func (c *Conn) continues(stream uint32) bool {
 func (c *Conn) gather(p []byte) int {
 	f := &c.frame
 	if f.left == 0 {
-		n := copy(f.header[f.have:], p)
+		n := f.takeHeader(p)
 		c.holdCopy(p[:n])
-		if f.have += n; f.have == frameHeader {
-			f.have = 0
-			f.left = int(binary.BigEndian.Uint32(f.header[:]) >> 8)
-			f.data = f.header[3] == 0
-			f.stream = binary.BigEndian.Uint32(f.header[5:])
-		}
 		return n
 	}
 
@@ -195,6 +208,10 @@ func (c *Conn) loanFor(p []byte) *Loan {
 			c.expected = without(c.expected, l)
 			l.stream = c.frame.stream
 			c.open = append(c.open, l)
+			if l.inlet != nil {
+				c.linked = true
+				c.intake.bind(l.stream, l.inlet)
+			}
 			return l
 		}
 	}

@@ -45,6 +45,7 @@ func (w wrapped) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, 
 		return nil, nil, err
 	}
 	c := newConn(secured, s)
+	c.intake.frame.left = clientPreface
 	return c, authInfo{info, c}, nil
 }
 

@@ -26,6 +26,21 @@ func (c *Conn) flush() error {
 	return c.err
 }
 
+// reopenWindow sends a WINDOW_UPDATE. By itself one costs as much as a small
+// message, so it waits for the next frames or the next update. It never goes
+// among a chunk's frames, where it would spoil the peer's guess at their places.
+func (c *Conn) reopenWindow(frame []byte) error {
+	if c.updates = append(c.updates, frame...); len(c.updates) == len(frame) {
+		return nil
+	}
+	if !c.socket.power.Wait() {
+		return net.ErrClosed
+	}
+	_, err := c.Conn.Write(c.updates)
+	c.updates = c.updates[:0]
+	return err
+}
+
 // writeSome writes what the socket has room for, and reports whether that was
 // all.
 func (c *Conn) writeSome(fd uintptr) bool {
@@ -62,8 +77,8 @@ func (c *Conn) writeSome(fd uintptr) bool {
 func (c *Conn) writeThrough() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	buffer := framePool{}.Get(frameSize)
-	defer framePool{}.Put(buffer)
+	buffer := pool{}.Get(frameSize)
+	defer pool{}.Put(buffer)
 	record, used := *buffer, 0
 	for i, p := range c.held {
 		for len(p) > 0 {

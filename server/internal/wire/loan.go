@@ -15,13 +15,13 @@ import (
 type Receipts struct {
 	Count atomic.Uint64
 	Wake  chan<- struct{} // gets a value, if it has room, after each
+	Muted *atomic.Bool    // if set, Wake gets none
 }
 
 func (r *Receipts) add() {
 	r.Count.Add(1)
-	select {
-	case r.Wake <- struct{}{}:
-	default:
+	if r.Muted == nil || !r.Muted.Load() {
+		signal(r.Wake)
 	}
 }
 
@@ -31,6 +31,7 @@ type Loan struct {
 	head     []byte
 	size     int
 	receipts *Receipts
+	inlet    *Inlet // only in a greeting
 
 	buffers []mem.SliceBuffer
 	message mem.BufferSlice // what gRPC sees
@@ -54,6 +55,12 @@ func NewLoan(h *chunk.Header, pieces [][]byte, receipts *Receipts) *Loan {
 	}
 	l.head = h.Append(l.head[:0], size)
 	l.size = chunk.Prefix + len(l.head) + size
+	if size < copyBelow { // gRPC then makes one Write fewer
+		for _, p := range pieces {
+			l.head = append(l.head, p...)
+		}
+		pieces = nil
+	}
 	l.unread = append(append(l.unread, l.head), pieces...)
 	for _, p := range l.unread {
 		l.buffers = append(l.buffers, p)

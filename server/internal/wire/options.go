@@ -1,23 +1,19 @@
 package wire
 
 import (
-	"sync"
-
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/experimental"
-	"google.golang.org/grpc/mem"
 )
 
 const (
 	// streamWindow bounds what a peer can send on a stream ahead of our reads.
-	// gRPC reopens a window a quarter at a time, so it must exceed the largest
-	// chunk by more than that, or [Conn] could sit on the frames that would
-	// reopen it.
-	streamWindow = 4 << 20
+	// gRPC reopens it a quarter at a time and [Conn] may sit on one such update,
+	// so only half is sure to be open. That must exceed the largest chunk, or
+	// Conn could sit on the frames that would reopen it, and also what the
+	// executor expects a link to take without the peer's help.
+	streamWindow = 6 << 20
 	// connWindow reopens as data arrives, read or not, so it bounds nothing.
 	connWindow = 1 << 28
-	readBuffer = 256 << 10
-	frameSize  = 16 << 10
 )
 
 // ServerOptions tunes a server whose credentials come from [Credentials].
@@ -26,9 +22,9 @@ func ServerOptions() []grpc.ServerOption {
 		grpc.ForceServerCodecV2(newCodec()),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connWindow),
-		grpc.ReadBufferSize(readBuffer),
-		grpc.WriteBufferSize(0), // Conn gathers instead
-		experimental.BufferPool(framePool{}),
+		grpc.ReadBufferSize(0), // Conn does the work of both buffers
+		grpc.WriteBufferSize(0),
+		experimental.BufferPool(pool{}),
 	}
 }
 
@@ -38,35 +34,12 @@ func DialOptions() []grpc.DialOption {
 		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(newCodec())),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
-		grpc.WithReadBufferSize(readBuffer),
+		grpc.WithReadBufferSize(0),
 		grpc.WithWriteBufferSize(0),
-		experimental.WithBufferPool(framePool{}),
+		experimental.WithBufferPool(pool{}),
 		grpc.WithNoProxy(),
 		grpc.WithDisableRetry(),
 		grpc.WithDisableServiceConfig(),
 		grpc.WithIdleTimeout(0),
 	}
-}
-
-// framePool lends gRPC its receive buffers without clearing them, since each
-// is filled at once.
-type framePool struct{}
-
-var frames = sync.Pool{New: func() any { return new(make([]byte, frameSize)) }}
-
-func (framePool) Get(n int) *[]byte {
-	if n > frameSize {
-		return mem.DefaultBufferPool().Get(n)
-	}
-	b := frames.Get().(*[]byte)
-	*b = (*b)[:n]
-	return b
-}
-
-func (framePool) Put(b *[]byte) {
-	if cap(*b) != frameSize {
-		mem.DefaultBufferPool().Put(b)
-		return
-	}
-	frames.Put(b)
 }

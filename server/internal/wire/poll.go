@@ -26,8 +26,8 @@ const (
 // one takes longer than a small message does. It gives its core to anyone who
 // wants it, and rests for more and more waits while polling does not pay.
 //
-// Go looks at its sockets only when no goroutine can run, so a poll must end
-// when any link has work, and not only the awaited one.
+// Go looks at its sockets only when no goroutine can run, so a poll serves all
+// the links that calls have lately waited for, and not only the awaited one.
 type Poller struct {
 	rest, resting atomic.Int32
 
@@ -35,23 +35,32 @@ type Poller struct {
 	sockets atomic.Pointer[[]*socket] // the latest to be awaited
 }
 
+// Fetch reads what has come on a connection that has been polled before, and
+// lets it be handed on. It reports whether there was anything.
+func (c *Conn) Fetch() bool {
+	if c.socket.full.Load() || !c.socket.tryForReader() {
+		return false
+	}
+	runtime.Gosched()
+	return true
+}
+
 // Poll returns when the caller should block on wake, which c will lead to.
 func (p *Poller) Poll(c *Conn, wake <-chan struct{}) {
-	s := c.socket
-	if s.raw == nil || underQuota() {
+	if c.socket.raw == nil || underQuota() {
 		return
 	}
 	if p.resting.Load() > 0 {
 		p.resting.Add(-1)
 		return
 	}
-	p.watch(s)
-	s.poller.Store(p)
-	// A reader that stands by polls for itself, which saves two system calls.
-	if !s.standingBy.Swap(false) {
-		runtime.Gosched()
-		p.spin(wake)
+	p.watch(c.socket)
+	rest := p.rest.Load() / 2
+	if !p.spin(wake) {
+		rest = min(2*p.rest.Load()+1, maxRest)
+		p.resting.Store(rest / 2)
 	}
+	p.rest.Store(rest)
 }
 
 func (p *Poller) watch(s *socket) {
@@ -60,6 +69,7 @@ func (p *Poller) watch(s *socket) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	s.in.polled.Store(true)
 	list := []*socket{s}
 	if old := p.sockets.Load(); old != nil {
 		list = append(list, (*old)[:min(len(*old), view.MaxPolled-1)]...)
@@ -67,35 +77,64 @@ func (p *Poller) watch(s *socket) {
 	p.sockets.Store(&list)
 }
 
-// spin returns when a link has work, wake has a value, or it is time to sleep.
-func (p *Poller) spin(wake <-chan struct{}) {
+// spin returns when wake has a value or it is time to sleep, and reports whether
+// polling has paid.
+func (p *Poller) spin(wake <-chan struct{}) bool {
 	start := time.Now()
-	var took time.Duration
-	ready := p.ready(wake)
-	for !ready && took < pollFor {
-		view.Yield()
+	for last := start; len(wake) == 0; {
+		found := p.look()
+		if found == forScheduler {
+			break
+		}
+		if found == nothing {
+			view.Yield()
+		}
 		runtime.Gosched()
-		ready, took = p.ready(wake), time.Since(start)
+		now := start.Add(time.Since(start))
+		switch {
+		case found == nothing && now.Sub(last) > crowded:
+			return false
+		case now.Sub(start) > pollFor:
+			return found != nothing || len(wake) > 0
+		}
+		last = now
 	}
-	rest := p.rest.Load() / 2
-	if !ready || took > crowded {
-		rest = min(2*p.rest.Load()+1, maxRest)
-		p.resting.Store(rest / 2)
-	}
-	p.rest.Store(rest)
+	return true
 }
 
-func (p *Poller) ready(wake <-chan struct{}) bool {
-	if len(wake) > 0 {
-		return true
-	}
+// A finding is the result of one look at the sockets.
+type finding int
+
+const (
+	nothing      finding = iota
+	nudged               // a reader has work, and has been told
+	forScheduler         // a goroutine has work, and only Go can wake it
+)
+
+func (p *Poller) look() finding {
 	var set view.PollSet
+	var asked [view.MaxPolled]*socket
+	n := 0
 	for _, s := range *p.sockets.Load() {
 		if !s.closed.Load() {
 			set.Add(s.fd, s.full.Load())
+			asked[n], n = s, n+1
 		}
 	}
-	return set.Ready()
+	found := nothing
+	if !set.Ask() {
+		return found
+	}
+	for i, s := range asked[:n] {
+		readable, writable := set.Answer(i)
+		if writable || readable && !s.in.watched.Load() {
+			found = forScheduler
+		} else if readable {
+			signal(s.in.nudge)
+			found = max(found, nudged)
+		}
+	}
+	return found
 }
 
 // underQuota reports whether the container has a CPU limit. Polling would use

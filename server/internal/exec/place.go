@@ -1,0 +1,53 @@
+package exec
+
+import (
+	"slices"
+
+	"github.com/rankmesh/rankmesh/internal/plan"
+	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/server/internal/chunk"
+)
+
+// worthPlacing reports whether a task has blocks that ports could receive in
+// place. They find them by counting bytes, so all lengths must be known ahead.
+func worthPlacing(t *plan.Task) bool {
+	large := func(b []byte) bool { return len(b) >= chunk.MinPlaced }
+	sized := func(r plan.Round) bool {
+		return slices.ContainsFunc(r.Recvs, func(r plan.Recv) bool { return r.Sized })
+	}
+	return (slices.ContainsFunc(t.Out, large) || slices.ContainsFunc(t.In, large)) && !slices.ContainsFunc(t.Plan.Rounds, sized)
+}
+
+// beginTurn forgets what ports have done reading. A turn that has ended has
+// waited for all sends but its own.
+func (l *lane) beginTurn() {
+	clear(l.sentBefore)
+	l.sending, l.sentBefore = l.sentBefore[:0], l.sending
+	if len(l.lent) == 0 {
+		clear(l.sentBefore)
+		l.sentBefore = l.sentBefore[:0]
+	}
+}
+
+// announce tells the ports of a turn's messages, and offers them the blocks that
+// may be written from now on. Turns begin in the order in which they end, which
+// is the order of each port's messages.
+func (e *Executor) announce(l *lane, recvs []plan.Recv) {
+	ordered := slices.ContainsFunc(recvs, func(r plan.Recv) bool { return r.With != nil })
+	for i := range recvs {
+		port := e.net.Port(recvs[i].Peer)
+		for _, b := range recvs[i].Into {
+			if p := e.bytes(l, b); ordered || len(p) < chunk.MinPlaced || e.beingSent(l, p) {
+				port.Expect(len(p), nil)
+			} else {
+				port.Expect(len(p), p)
+			}
+		}
+	}
+}
+
+func (e *Executor) beingSent(l *lane, p []byte) bool {
+	overlaps := func(q []byte) bool { return view.Overlap(p, q) }
+	// Only a sliced plan may write what the same turn sends.
+	return slices.ContainsFunc(l.sentBefore, overlaps) || e.task.Plan.Sliced && slices.ContainsFunc(l.sending, overlaps)
+}

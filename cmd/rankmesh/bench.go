@@ -132,16 +132,12 @@ func (b *benchFlags) run(ctx context.Context, cases []bench.Case, out io.Writer)
 		return err
 	}
 	var results []bench.Result
-	for _, c := range cases {
-		result, err := runner.Run(ctx, c)
-		if err != nil {
-			return err
-		}
+	err = runner.Run(ctx, cases, func(result bench.Result) {
 		printer.Print(result)
 		results = append(results, result)
-	}
-	if b.tune == "" {
-		return nil
+	})
+	if err != nil || b.tune == "" {
+		return err
 	}
 	rules, err := bench.Tune(results)
 	if err != nil {

@@ -18,29 +18,49 @@ const (
 // rank's mean over back-to-back calls. slowest returns the largest of all
 // ranks' values, so it is also the barrier before a round.
 func Measure(call func() error, slowest func(float64) (float64, error)) (float64, error) {
-	var recorded []float64
-	calls := 1
+	seconds, err := MeasureInTurn([]func() error{call}, slowest)
+	if err != nil {
+		return 0, err
+	}
+	return seconds[0], nil
+}
+
+// MeasureInTurn is Measure for calls that are to be compared. They take their
+// rounds in turn, so that a machine whose speed drifts treats all alike.
+func MeasureInTurn(calls []func() error, slowest func(float64) (float64, error)) ([]float64, error) {
+	recorded := make([][]float64, len(calls))
+	repeats := slices.Repeat([]int{1}, len(calls))
 	for round := range warmUps + rounds {
-		if _, err := slowest(0); err != nil {
-			return 0, err
-		}
-		start := time.Now()
-		for range calls {
-			if err := call(); err != nil {
-				return 0, err
+		for i, call := range calls {
+			each, err := timeRound(call, repeats[i], slowest)
+			if err != nil {
+				return nil, err
+			}
+			if round < warmUps {
+				repeats[i] = int(roundSeconds/max(each, 1e-9)) + 1
+			} else {
+				recorded[i] = append(recorded[i], each)
 			}
 		}
-		each, err := slowest(time.Since(start).Seconds() / float64(calls))
-		if err != nil {
+	}
+	seconds := make([]float64, len(calls))
+	for i := range seconds {
+		seconds[i] = Median(recorded[i])
+	}
+	return seconds, nil
+}
+
+func timeRound(call func() error, repeats int, slowest func(float64) (float64, error)) (float64, error) {
+	if _, err := slowest(0); err != nil {
+		return 0, err
+	}
+	start := time.Now()
+	for range repeats {
+		if err := call(); err != nil {
 			return 0, err
 		}
-		if round < warmUps {
-			calls = int(roundSeconds/max(each, 1e-9)) + 1
-		} else {
-			recorded = append(recorded, each)
-		}
 	}
-	return Median(recorded), nil
+	return slowest(time.Since(start).Seconds() / float64(repeats))
 }
 
 // Median returns the middle of values, which must not be empty.

@@ -1,6 +1,9 @@
 package timing
 
-import "testing"
+import (
+	"slices"
+	"testing"
+)
 
 func TestMeasureIsTheMedianOfTheRecordedRounds(t *testing.T) {
 	// The third warm-up sizes the loop: 0.05 s / 0.02 s + 1 = 3 calls a round.
@@ -19,5 +22,26 @@ func TestFormatBytes(t *testing.T) {
 		if got := FormatBytes(n); got != want {
 			t.Errorf("FormatBytes(%d) = %q, want %q", n, got, want)
 		}
+	}
+}
+
+func TestRivalsTakeTheirRoundsInTurn(t *testing.T) {
+	var order []int
+	calls := []func() error{
+		func() error { order = append(order, 0); return nil },
+		func() error { order = append(order, 1); return nil },
+	}
+	// The first takes a second per call and the second two, so a round is one call.
+	got, err := MeasureInTurn(calls, func(float64) (float64, error) {
+		if len(order) == 0 {
+			return 0, nil
+		}
+		return float64(1 + order[len(order)-1]), nil
+	})
+	if err != nil || !slices.Equal(got, []float64{1, 2}) {
+		t.Errorf("got %v, %v; want [1 2]", got, err)
+	}
+	if want := slices.Repeat([]int{0, 1}, warmUps+rounds); !slices.Equal(order, want) {
+		t.Errorf("the calls came in the order %v, want %v", order, want)
 	}
 }

@@ -60,41 +60,78 @@ func NewRunner(world *client.Comm, observer *Observer, memory bool) (*Runner, er
 	return r, nil
 }
 
-// Run checks every element of one call's result, and then times the call.
-func (r *Runner) Run(ctx context.Context, c Case) (Result, error) {
+// Run times the cases and reports each result. Those that differ only in their
+// algorithm are timed in turn.
+func (r *Runner) Run(ctx context.Context, cases []Case, report func(Result)) error {
+	for len(cases) > 0 {
+		n := 1
+		for n < len(cases) && cases[n].Kind == cases[0].Kind && cases[n].Bytes == cases[0].Bytes && cases[n].Algorithm != cases[n-1].Algorithm {
+			n++
+		}
+		results, err := r.compare(ctx, cases[:n])
+		if err != nil {
+			return err
+		}
+		for _, result := range results {
+			report(result)
+		}
+		cases = cases[n:]
+	}
+	return nil
+}
+
+// compare checks each of the rivals, and then times them on the last one's buffers.
+func (r *Runner) compare(ctx context.Context, rivals []Case) ([]Result, error) {
+	var w *workload
+	results := make([]Result, len(rivals))
+	for i, c := range rivals {
+		var err error
+		if w, results[i], err = r.check(ctx, c); err != nil {
+			return nil, err
+		}
+	}
+	var calls []func() error
+	for _, c := range rivals {
+		calls = append(calls, w.with(c.Algorithm))
+	}
+	times, err := timing.MeasureInTurn(calls, func(v float64) (float64, error) { return r.largest(ctx, v) })
+	for i, seconds := range times {
+		results[i].Usec = seconds * 1e6
+		results[i].AlgBW = float64(w.elements*elementSize) / seconds / 1e9
+		results[i].BusBW = results[i].AlgBW * w.busFactor
+	}
+	return results, err
+}
+
+// check makes one call and checks every element of its result. The Result lacks
+// only the times.
+func (r *Runner) check(ctx context.Context, c Case) (*workload, Result, error) {
 	comm, err := r.commFor(ctx, c.Kind)
 	if err != nil {
-		return Result{}, err
+		return nil, Result{}, err
 	}
 	debug.FreeOSMemory() // the last case's buffers must not be collected on this one's time
 	if err := r.memory.reset(); err != nil {
-		return Result{}, err
+		return nil, Result{}, err
 	}
 	w := newWorkload(ctx, comm, c)
 	if err := w.call(); err != nil {
-		return Result{}, err
+		return nil, Result{}, err
 	}
 	growth, err := r.memory.growth()
 	if err != nil {
-		return Result{}, err
+		return nil, Result{}, err
 	}
 	if err := w.verify(); err != nil {
-		return Result{}, fmt.Errorf("%v of %d bytes gave a wrong result on rank %d: %w", c.Kind, c.Bytes, comm.Rank(), err)
+		return nil, Result{}, fmt.Errorf("%v of %d bytes gave a wrong result on rank %d: %w", c.Kind, c.Bytes, comm.Rank(), err)
 	}
-	slowest := func(v float64) (float64, error) { return r.largest(ctx, v) }
-	seconds, err := timing.Measure(w.call, slowest)
-	if err != nil {
-		return Result{}, err
-	}
-	result := Result{Case: c, Ranks: comm.Size(), Used: cmp.Or(r.observer.algorithm, c.Algorithm, algo.Default), Usec: seconds * 1e6}
-	result.AlgBW = float64(w.elements*elementSize) / seconds / 1e9
-	result.BusBW = result.AlgBW * w.busFactor
+	result := Result{Case: c, Ranks: comm.Size(), Used: cmp.Or(r.observer.algorithm, c.Algorithm, algo.Default)}
 	if r.memory == nil {
-		return result, nil
+		return w, result, nil
 	}
 	extra, err := r.largest(ctx, float64(max(0, growth-w.allocated*elementSize)))
 	result.ExtraBytes = int(extra)
-	return result, err
+	return w, result, err
 }
 
 // commFor returns the world, or a periodic line of it for a neighbor collective.

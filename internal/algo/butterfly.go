@@ -63,8 +63,10 @@ func (g group) recursiveDoubling() {
 func (g group) alike(member, d int) []int { return g.shares(member%(2*d), g.size/(2*d), 2*d) }
 
 // halve is a reduce-scatter among a power of two of members.
-func (g group) halve() {
-	for d := 1; d < g.size; d *= 2 {
+func (g group) halve() { g.halveBelow(g.size) }
+
+func (g group) halveBelow(distance int) {
+	for d := 1; d < distance; d *= 2 {
 		peer := g.me ^ d
 		g.offer(g.rank(peer), g.alike(peer, d)...)
 		g.absorb(g.rank(peer), sideOf(peer, g.me), g.alike(g.me, d)...)
@@ -75,11 +77,15 @@ func (g group) halve() {
 // double is an allgather that retraces the rounds of halve. Bruck's pattern
 // takes its place when the members are not a power of two.
 func (g group) double() {
-	if !powerOfTwo(g.size) {
+	if powerOfTwo(g.size) {
+		g.doubleBelow(g.size)
+	} else {
 		g.bruckAllgather()
-		return
 	}
-	for d := g.size / 2; d > 0; d /= 2 {
+}
+
+func (g group) doubleBelow(distance int) {
+	for d := distance / 2; d > 0; d /= 2 {
 		g.give(g.me^d, g.alike(g.me, d))
 		g.get(g.me^d, g.alike(g.me^d, d))
 		g.now++
@@ -108,6 +114,28 @@ func rabenseifner(b *builder) {
 		g = g.owning(only)
 		g.halve()
 		g.double()
+	})
+}
+
+// halvingSwap is rabenseifner with its two middle rounds, which have the same
+// partner, made one: the partners swap what they hold, and both reduce it.
+func halvingSwap(b *builder) {
+	if b.Size < 4 { // there is nothing to halve
+		b.everyone().recursiveDoubling()
+		return
+	}
+	rounds := floorLog(b.Size)
+	b.splitForFold(1 << rounds)
+	all := b.allParts()
+	b.everyone().folded(all, func(int) []int { return all }, 2*rounds-1, func(g group) {
+		g = g.owning(only)
+		far := g.size / 2
+		g.halveBelow(far)
+		shared := g.shares(g.me%far, 2, far)
+		g.offer(g.rank(g.me^far), shared...)
+		g.absorb(g.rank(g.me^far), sideOf(g.me^far, g.me), shared...)
+		g.now++
+		g.doubleBelow(far)
 	})
 }
 

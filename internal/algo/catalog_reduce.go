@@ -30,6 +30,12 @@ var allreduces = []Algorithm{
 		build: rabenseifner,
 	},
 	{
+		Name: "halving_swap", Ordered: true,
+		Description: "Rabenseifner in one round fewer: the farthest partners swap their parts and both reduce them. For medium vectors when p is a power of two.",
+		Rounds:      "2K-1+2f", Sent: "2n(q-1)/q+fn",
+		build: halvingSwap,
+	},
+	{
 		Name: "rab2", Aliases: []string{"direct"}, Ordered: true, Narrow: true,
 		Description: "Direct reduce-scatter, then direct allgather. For medium and large vectors in small groups.",
 		Rounds:      "2", Sent: "2n(p-1)/p",

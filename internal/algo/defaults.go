@@ -21,6 +21,7 @@ const (
 	always    Condition = ""
 	halves    Condition = "half floats"
 	clustered Condition = "shared nodes"
+	binary    Condition = "p a power of two"
 )
 
 // A Threshold is one row of the defaults. A limit of zero is no limit.
@@ -62,8 +63,10 @@ var defaults = map[*Collective][]Threshold{
 		{halves, 8, 8 * kib, "allgather_reduce"},
 		{halves, 8, 0, "rab2"},
 		{always, 2, 512 * kib, "rdb"},
-		{always, 8, 64 * kib, "rdb"},
+		{always, 2, 0, "ring"},
 		{always, 0, 32 * kib, "rdb"},
+		{binary, 8, 4 * mib, "halving_swap"},
+		{always, 8, 64 * kib, "rdb"},
 		{always, 0, 512 * kib, "circulant"},
 		{always, 8, 0, "ring"},
 		{always, 0, 0, "circulant"},
@@ -125,7 +128,7 @@ func (c *Collective) Defaults() []Threshold { return defaults[c] }
 func (c *Collective) Choose(q Query) *Algorithm {
 	for _, t := range defaults[c] {
 		switch {
-		case t.When == halves && !q.Half, t.When == clustered && !q.Clustered:
+		case t.When == halves && !q.Half, t.When == clustered && !q.Clustered, t.When == binary && !powerOfTwo(q.Ranks):
 		case t.MaxRanks != 0 && q.Ranks > t.MaxRanks, t.MaxBytes != 0 && q.Bytes > t.MaxBytes:
 		default:
 			if a := c.lookUp(t.Algorithm); a.Suits(q) {

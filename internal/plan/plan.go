@@ -3,6 +3,8 @@
 // not offsets, so one plan serves calls of any length.
 package plan
 
+import "slices"
+
 // A Space is one of the three places where a block can live.
 type Space uint8
 
@@ -70,6 +72,11 @@ type Round struct {
 	Sends  []Send
 	Recvs  []Recv
 	Locals []Local
+}
+
+// Combines reports whether any of the round's receives combines.
+func (r *Round) Combines() bool {
+	return slices.ContainsFunc(r.Recvs, func(r Recv) bool { return r.With != nil })
 }
 
 // A Plan is one rank's part in an algorithm. Round numbers mean the same on

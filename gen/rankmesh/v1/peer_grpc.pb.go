@@ -34,7 +34,8 @@ type PeerServiceClient interface {
 	// Control opens a link. The dialler sends a hello and gets a welcome.
 	Control(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Signal, Signal], error)
 	// Data carries one channel's chunks on the connection of an open link. The
-	// dialler's first chunk only names the channel, and is answered in kind.
+	// dialler's first chunk only names the channel, and is answered in kind. The
+	// dialler sends no more until it has that answer.
 	Data(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Chunk, Chunk], error)
 	// Identify tells whether a given process answers at this address.
 	Identify(ctx context.Context, in *IdentifyRequest, opts ...grpc.CallOption) (*IdentifyResponse, error)
@@ -94,7 +95,8 @@ type PeerServiceServer interface {
 	// Control opens a link. The dialler sends a hello and gets a welcome.
 	Control(grpc.BidiStreamingServer[Signal, Signal]) error
 	// Data carries one channel's chunks on the connection of an open link. The
-	// dialler's first chunk only names the channel, and is answered in kind.
+	// dialler's first chunk only names the channel, and is answered in kind. The
+	// dialler sends no more until it has that answer.
 	Data(grpc.BidiStreamingServer[Chunk, Chunk]) error
 	// Identify tells whether a given process answers at this address.
 	Identify(context.Context, *IdentifyRequest) (*IdentifyResponse, error)

@@ -78,6 +78,7 @@ type lane struct {
 	slice   int
 	scratch [][]byte
 	lent    []receipt
+	earlier int // how many of lent are from before this turn
 	// What ports may still be reading, of this turn and of the one before.
 	sending, sentBefore [][]byte
 }
@@ -177,7 +178,7 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 		e.blocks = e.blocks[:0]
 	}
 	if e.placing {
-		e.announce(l, r.Recvs)
+		e.announce(l, r)
 	}
 }
 
@@ -197,12 +198,12 @@ func (e *Executor) finish(ctx context.Context, l *lane, r *plan.Round) error {
 	// nothing waits only for earlier turns, so as not to run far ahead.
 	due := len(l.lent)
 	if !e.task.Plan.Sliced || len(r.Recvs)+len(r.Locals) == 0 {
-		due = max(0, due-len(r.Sends))
+		due = l.earlier
 	}
 	if err := settle(ctx, &l.lent, due); err != nil {
 		return err
 	}
-	if err := e.receive(ctx, l, r.Recvs); err != nil {
+	if err := e.receive(ctx, l, r); err != nil {
 		return err
 	}
 	for i := range r.Locals {

@@ -23,7 +23,7 @@ func worthPlacing(t *plan.Task) bool {
 func (l *lane) beginTurn() {
 	clear(l.sentBefore)
 	l.sending, l.sentBefore = l.sentBefore[:0], l.sending
-	if len(l.lent) == 0 {
+	if l.earlier = len(l.lent); l.earlier == 0 {
 		clear(l.sentBefore)
 		l.sentBefore = l.sentBefore[:0]
 	}
@@ -32,8 +32,8 @@ func (l *lane) beginTurn() {
 // announce tells the ports of a turn's messages, and offers them the blocks that
 // may be written from now on. Turns begin in the order in which they end, which
 // is the order of each port's messages.
-func (e *Executor) announce(l *lane, recvs []plan.Recv) {
-	ordered := slices.ContainsFunc(recvs, func(r plan.Recv) bool { return r.With != nil })
+func (e *Executor) announce(l *lane, r *plan.Round) {
+	recvs, ordered := r.Recvs, r.Combines()
 	for i := range recvs {
 		port := e.net.Port(recvs[i].Peer)
 		for _, b := range recvs[i].Into {

@@ -25,12 +25,11 @@ type arrival struct {
 }
 
 // receive takes a turn's messages.
-func (e *Executor) receive(ctx context.Context, l *lane, recvs []plan.Recv) error {
-	ordered := false
+func (e *Executor) receive(ctx context.Context, l *lane, round *plan.Round) error {
+	recvs, ordered := round.Recvs, round.Combines()
 	pending := e.arrivals[:0]
 	for i := range recvs {
 		r := &recvs[i]
-		ordered = ordered || r.With != nil
 		pending = append(pending, arrival{Recv: r, port: e.net.Port(r.Peer), sizing: r.Sized})
 		e.expect(l, &pending[i])
 	}

@@ -28,7 +28,7 @@ type Channel struct {
 	wake   chan struct{}
 	ports  map[int]*Stream // the user's own view of streams
 	unsent bool            // the user has sent since it last yielded
-	// muted is set while a collective does not wait for a send to leave.
+	// muted keeps sends that leave from waking a collective, unless it waits for one.
 	muted atomic.Bool
 
 	// lastCall is the last call that all members that have left took part in.

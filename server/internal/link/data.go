@@ -11,6 +11,7 @@ import (
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
+	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
 // explainWithin is how long a broken data stream waits for the control stream
@@ -44,9 +45,11 @@ func (l *link) openData(s *Stream) error {
 	// Until a client stream has had an answer, gRPC keeps what it sent.
 	l.greet(s, rpc)
 	defer l.conn.Forget(&s.inlet)
-	if _, err := rpc.Recv(); err != nil {
+	answer := wire.NewIncoming(&s.inlet)
+	if err := rpc.RecvMsg(answer); err != nil {
 		return err
 	}
+	answer.Free()
 	s.attach(l.conn, rpc, func() { _ = rpc.CloseSend() })
 	return s.read(rpc)
 }

@@ -78,6 +78,9 @@ func (s *Stream) Send(h *chunk.Header, pieces [][]byte) uint64 {
 	s.issued++
 	s.channel.unsent = true
 	s.burst += loan.Size()
+	if conn := s.conn.Load(); conn != nil && s.burst > wire.SmallChunks {
+		s.channel.mesh.poller.Watch(conn) // it may have to wait for room or for its window
+	}
 
 	s.outMu.Lock()
 	if s.rpc == nil || s.sending || !roomy {

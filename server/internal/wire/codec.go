@@ -58,7 +58,7 @@ func NewIncoming(inlet *Inlet) *Incoming {
 	return in
 }
 
-var errOutOfStep = errors.New("bad chunk: it came before the greeting was answered, or compressed")
+var errOutOfStep = errors.New("bad chunk: the stream is out of step with its connection")
 
 // UnmarshalBuffers decodes a chunk without copying its payload.
 func (in *Incoming) UnmarshalBuffers(data mem.BufferSlice) error {

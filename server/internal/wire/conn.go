@@ -29,8 +29,10 @@ const (
 // whatever gRPC still holds and even while the socket is full.
 //
 // Frames are held only while the last one ends within a loan, or ends a small
-// one that the stream's next will follow at once. Any other frame sends them
-// all.
+// one that the stream's next will follow at once. Any other frame, but for a
+// window update, sends them all.
+//
+// Reading is the work of its [intake].
 type Conn struct {
 	net.Conn // the socket, or TLS over it
 	socket   *socket
@@ -51,8 +53,9 @@ type Conn struct {
 	err    error
 
 	// Only gRPC's writer touches these.
-	linked  bool   // a stream of chunks has been greeted
-	updates []byte // WINDOW_UPDATE frames that have been put off
+	linked     bool   // a stream of chunks has been greeted
+	updates    []byte // WINDOW_UPDATE frames that have been put off
+	updateHeld bool   // one of them is now in held
 
 	writeHeld func(fd uintptr) bool // c.writeSome, bound once
 }
@@ -68,9 +71,9 @@ func newConn(secured net.Conn, s *socket) *Conn {
 
 func (c *Conn) Read(p []byte) (int, error) { return c.intake.Read(p) }
 
-// Greeting returns the first chunk to pass to a stream's SendMsg, which shows
-// the connection that the stream's frames are for in. The peer must send nothing
-// from its own greeting until it has had this one.
+// Greeting returns the first chunk to pass to a stream's SendMsg. As it goes out,
+// the connection learns which stream the inlet belongs to. So the peer must be
+// between messages then: it waits for this greeting after sending its own.
 func (c *Conn) Greeting(h *chunk.Header, in *Inlet) *Loan {
 	l := NewLoan(h, nil, new(Receipts)) // never released, since gRPC may keep it
 	l.inlet = in
@@ -127,9 +130,9 @@ func (c *Conn) Write(p []byte) (int, error) {
 		c.mu.Unlock()
 		return len(p), c.reopenWindow(p)
 	}
-	if len(c.updates) > 0 && len(c.held) == 0 {
+	if len(c.updates) > 0 && len(c.held) == 0 && beginsData(p) {
 		c.holdCopy(c.updates)
-		c.updates = c.updates[:0]
+		c.updates, c.updateHeld = c.updates[:0], true
 	}
 	for rest := p; len(rest) > 0; {
 		rest = rest[c.gather(rest):]

@@ -30,7 +30,7 @@ func (c *Conn) flush() error {
 // message, so it waits for the next frames or the next update. It never goes
 // among a chunk's frames, where it would spoil the peer's guess at their places.
 func (c *Conn) reopenWindow(frame []byte) error {
-	if c.updates = append(c.updates, frame...); len(c.updates) == len(frame) {
+	if c.updates = append(c.updates, frame...); len(c.updates) == len(frame) && !c.updateHeld {
 		return nil
 	}
 	if !c.socket.power.Wait() {
@@ -103,5 +103,5 @@ func (c *Conn) finish() {
 	}
 	c.spent = append(c.spent, c.usedUp...)
 	c.usedUp, c.held = reset(c.usedUp), reset(c.held)
-	c.first, c.own, c.ownAt = 0, c.own[:0], -1
+	c.first, c.own, c.ownAt, c.updateHeld = 0, c.own[:0], -1, false
 }

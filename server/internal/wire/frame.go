@@ -43,6 +43,9 @@ func (f *frameState) isWindowUpdate(p []byte) bool {
 	return f.have == 0 && f.left == 0 && len(p) == frameHeader+length && binary.BigEndian.Uint32(p) == length<<8|typeWindowUpdate
 }
 
+// beginsData reports whether p, which begins a frame, begins a DATA frame.
+func beginsData(p []byte) bool { return len(p) >= frameHeader && p[3] == typeData }
+
 // dataHeader returns the header of a DATA frame without flags.
 func dataHeader(stream uint32, length int) (h [frameHeader]byte) {
 	binary.BigEndian.PutUint32(h[:], uint32(length)<<8|typeData)

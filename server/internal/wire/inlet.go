@@ -27,7 +27,9 @@ type Inlet struct {
 	landed  []*landing // whole, and not yet decoded
 	decoded uint64     // payload bytes
 
-	stream uint32 // guarded by the intake's mu
+	// Guarded by the intake's mu.
+	stream    uint32
+	forgotten bool
 
 	// Only the connection's reader touches these.
 	front    []byte   // what has come of a message's prefix and header

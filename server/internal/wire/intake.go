@@ -47,13 +47,16 @@ func (r *intake) bind(stream uint32, in *Inlet) {
 	if r.inlets == nil {
 		r.inlets = map[uint32]*Inlet{}
 	}
-	r.inlets[stream], in.stream = in, stream
+	if !in.forgotten {
+		r.inlets[stream], in.stream = in, stream
+	}
 }
 
 func (r *intake) unbind(in *Inlet) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.inlets, in.stream)
+	in.forgotten = true
 }
 
 func (r *intake) Read(p []byte) (int, error) {

@@ -84,7 +84,7 @@ func (l *Loan) Release() {
 	clear(l.buffers)
 	clear(l.unread)
 	l.buffers, l.message, l.unread = l.buffers[:0], l.message[:0], l.unread[:0]
-	l.next, l.receipts = 0, nil
+	l.next, l.receipts, l.inlet = 0, nil, nil
 	loans.Put(l)
 }
 

@@ -27,12 +27,13 @@ const (
 // wants it, and rests for more and more waits while polling does not pay.
 //
 // Go looks at its sockets only when no goroutine can run, so a poll serves all
-// the links that calls have lately waited for, and not only the awaited one.
+// the links that calls have lately waited for or sent much on,
+// and not only the awaited one.
 type Poller struct {
 	rest, resting atomic.Int32
 
 	mu      sync.Mutex
-	sockets atomic.Pointer[[]*socket] // the latest to be awaited
+	sockets atomic.Pointer[[]*socket] // the latest to be watched
 }
 
 // Fetch reads what has come on a connection that has been polled before, and
@@ -54,7 +55,7 @@ func (p *Poller) Poll(c *Conn, wake <-chan struct{}) {
 		p.resting.Add(-1)
 		return
 	}
-	p.watch(c.socket)
+	p.Watch(c)
 	rest := p.rest.Load() / 2
 	if !p.spin(wake) {
 		rest = min(2*p.rest.Load()+1, maxRest)
@@ -63,7 +64,13 @@ func (p *Poller) Poll(c *Conn, wake <-chan struct{}) {
 	p.rest.Store(rest)
 }
 
-func (p *Poller) watch(s *socket) {
+// Watch has polls serve a connection too, in place of the one watched longest if
+// there is no room.
+func (p *Poller) Watch(c *Conn) {
+	s := c.socket
+	if s.raw == nil || underQuota() {
+		return
+	}
 	if list := p.sockets.Load(); list != nil && slices.Contains(*list, s) {
 		return
 	}

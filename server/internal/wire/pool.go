@@ -7,8 +7,8 @@ import (
 
 const largestPooled = 21 // as a power of two: a chunk with its framing fits
 
-// pool lends buffers without clearing them, since each is filled before it is
-// read. It serves gRPC too.
+// pool lends buffers without clearing them, since only what has been filled in
+// is ever used. It serves gRPC too.
 type pool struct{}
 
 var bySize [largestPooled + 1]sync.Pool

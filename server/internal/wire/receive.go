@@ -71,8 +71,11 @@ func (r *receiver) once(fd uintptr) {
 func (r *receiver) wouldBlock() bool { return r.err != nil && errors.Is(r.err, syscall.EAGAIN) }
 
 func (s *socket) Read(p []byte) (int, error) {
-	if s.raw == nil || len(p) == 0 {
+	if s.raw == nil {
 		return s.count(s.Conn.Read(p))
+	}
+	if len(p) == 0 {
+		return 0, nil
 	}
 	s.in.into = p
 	return s.receive(s.in.tryInto)
@@ -118,7 +121,7 @@ func (s *socket) receiveNudged() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for {
-		if r.drained && !r.draining {
+		if r.drained && !r.draining && r.ended.Load() == nil { // its nudge may have been taken for another
 			r.waiting = true
 			r.mu.Unlock()
 			<-r.nudge

@@ -44,6 +44,11 @@ func newSocket(c net.Conn, settings Settings) *socket {
 	return s
 }
 
+func (s *socket) Close() error {
+	s.closed.Store(true)
+	return s.Conn.Close()
+}
+
 func (s *socket) Write(p []byte) (int, error) {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()

@@ -65,6 +65,7 @@ var defaults = map[*Collective][]Threshold{
 		{always, 2, 512 * kib, "rdb"},
 		{always, 2, 0, "ring"},
 		{always, 0, 32 * kib, "rdb"},
+		{binary, 4, 0, "halving_swap"},
 		{binary, 8, 4 * mib, "halving_swap"},
 		{always, 8, 64 * kib, "rdb"},
 		{always, 0, 512 * kib, "circulant"},

@@ -1,0 +1,273 @@
+package exec
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/plan"
+	"github.com/rankmesh/rankmesh/server/internal/chunk"
+)
+
+// A world is a network in memory. A hostile one takes all the room that
+// [chunk.Port] gives it: it spoils a block as soon as it is offered, and reads a
+// send until the moment that it is awaited.
+type world struct {
+	hostile bool
+	ranks   []*node
+	placed  atomic.Int64 // bytes
+}
+
+type node struct {
+	ports []*port
+	wake  chan struct{}
+}
+
+func (n *node) Port(peer int) chunk.Port    { return n.ports[peer] }
+func (*node) Err(ctx context.Context) error { return context.Cause(ctx) }
+
+type port struct {
+	world *world
+	node  *node
+	other *port
+
+	mu    sync.Mutex
+	inbox []*chunk.Chunk
+
+	lent              [][][]byte // by ticket, until it is awaited
+	copies            [][]byte
+	offered           []offer
+	announced, popped int // bytes
+}
+
+type offer struct {
+	n    int
+	into []byte
+}
+
+func newWorld(size int, hostile bool) *world {
+	w := &world{hostile: hostile}
+	for rank := range size {
+		n := &node{ports: make([]*port, size), wake: make(chan struct{}, 1)}
+		for peer, m := range w.ranks {
+			n.ports[peer], m.ports[rank] = &port{world: w, node: n}, &port{world: w, node: m}
+			n.ports[peer].other, m.ports[rank].other = m.ports[rank], n.ports[peer]
+		}
+		w.ranks = append(w.ranks, n)
+	}
+	return w
+}
+
+func (p *port) Send(h *chunk.Header, pieces [][]byte) uint64 {
+	payload := bytes.Join(pieces, nil)
+	p.lent, p.copies = append(p.lent, slices.Clone(pieces)), append(p.copies, payload)
+	p.other.mu.Lock()
+	defer p.other.mu.Unlock()
+	p.other.inbox = append(p.other.inbox, &chunk.Chunk{Header: *h, Pieces: [][]byte{payload}, Len: len(payload)})
+	select {
+	case p.other.node.wake <- struct{}{}:
+	default:
+	}
+	return uint64(len(p.lent))
+}
+
+func (*port) Sent(uint64) bool { return false }
+
+func (p *port) AwaitSent(_ context.Context, ticket uint64) error {
+	for i, pieces := range p.lent[:ticket] {
+		if pieces != nil && !bytes.Equal(bytes.Join(pieces, nil), p.copies[i]) {
+			return errors.New("a block changed while it was being sent")
+		}
+		p.lent[i] = nil
+	}
+	return nil
+}
+
+func (p *port) Expect(n int, into []byte) {
+	if p.announced += n; p.world.hostile && n > 0 {
+		copy(into, bytes.Repeat([]byte{0x7b}, n))
+		p.offered = append(p.offered, offer{n, into})
+	}
+}
+
+func (p *port) Peek() *chunk.Chunk {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.inbox) == 0 {
+		return nil
+	}
+	c := p.inbox[0]
+	rest := c.Pieces[0]
+	c.Pieces = nil
+	for len(rest) > 0 && len(p.offered) > 0 {
+		o := &p.offered[0]
+		n := min(o.n, len(rest))
+		piece := rest[:n]
+		if o.into != nil {
+			piece, o.into = o.into[:copy(o.into, piece)], o.into[n:]
+			p.world.placed.Add(int64(n))
+		}
+		c.Pieces, rest = append(c.Pieces, piece), rest[n:]
+		if o.n -= n; o.n == 0 {
+			p.offered = p.offered[1:]
+		}
+	}
+	c.Pieces = append(c.Pieces, rest)
+	return c
+}
+
+func (p *port) Pop() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.inbox, p.popped = p.inbox[1:], p.popped+p.inbox[0].Len
+}
+
+func (p *port) AwaitChunk(ctx context.Context) error {
+	select {
+	case <-p.node.wake:
+	case <-ctx.Done():
+	}
+	return context.Cause(ctx)
+}
+
+func (w *world) run(ctx context.Context, chunkBytes int, tasks []*plan.Task) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	var running sync.WaitGroup
+	for rank, task := range tasks {
+		running.Go(func() {
+			if err := New(w.ranks[rank], len(tasks), chunkBytes).Run(ctx, task, chunk.Header{}); err != nil {
+				cancel(fmt.Errorf("rank %d: %w", rank, err))
+			}
+			for _, p := range w.ranks[rank].ports {
+				if p != nil && p.announced != 0 && p.announced != p.popped {
+					cancel(fmt.Errorf("rank %d announced %d bytes and took %d", rank, p.announced, p.popped))
+				}
+			}
+		})
+	}
+	running.Wait()
+	return context.Cause(ctx)
+}
+
+type trial struct {
+	algorithm colls.Algorithm
+	size      int
+	element   colls.Type
+	inPlace   bool
+}
+
+const (
+	testChunk = 4 * chunk.MinPlaced
+	testBlock = 2*testChunk + 3*chunk.MinPlaced // three slices or more
+)
+
+func (tr trial) call(rank int) *colls.Call {
+	send, recv := 1, 1
+	switch tr.algorithm.Kind {
+	case colls.Allreduce:
+		send, recv = 2, 2
+	case colls.Gather, colls.Gatherv, colls.Allgather, colls.Allgatherv:
+		recv = tr.size
+	case colls.Scatter, colls.Scatterv, colls.ReduceScatter:
+		send = tr.size
+	case colls.Alltoall, colls.Alltoallv:
+		send, recv = tr.size, tr.size
+	case colls.NeighborAllgather:
+		recv = 2
+	case colls.NeighborAlltoall, colls.NeighborAlltoallv:
+		send, recv = 2, 2
+	}
+	layout := colls.Layout{Counts: slices.Repeat([]int{testBlock / tr.element.Size()}, max(send, recv))}
+	c := &colls.Call{
+		Kind: tr.algorithm.Kind, Algorithm: tr.algorithm.Name, Type: tr.element, Op: colls.Sum, Root: 1,
+		SendLayout: layout, RecvLayout: layout, Send: make([]byte, testBlock*send), Recv: make([]byte, testBlock*recv),
+	}
+	random := rand.NewChaCha8([32]byte{byte(rank)})
+	_, _ = random.Read(c.Send)
+	_, _ = random.Read(c.Recv)
+	if tr.inPlace {
+		c.Recv = c.Send
+	}
+	return c
+}
+
+// run returns all ranks' buffers, as far as the call defines them.
+func (tr trial) run(ctx context.Context, w *world) ([][]byte, error) {
+	var tasks []*plan.Task
+	var buffers [][]byte
+	for rank := range tr.size {
+		ring, err := colls.NewCart(rank, tr.size, []int{tr.size}, []bool{true})
+		if err != nil {
+			return nil, err
+		}
+		place := colls.Place{Rank: rank, Size: tr.size, Topology: ring, Nodes: []int{0, 1, 0, 1, 2}[:tr.size]}
+		call, task := tr.call(rank), new(plan.Task)
+		if err := colls.NewPlanner(place, nil, testChunk).Prepare(call, task); err != nil {
+			return nil, err
+		}
+		tasks = append(tasks, task)
+		if call.Kind == colls.ReduceScatter {
+			call.Recv = call.Recv[:testBlock]
+		}
+		if buffers = append(buffers, call.Recv); !tr.inPlace {
+			buffers = append(buffers, call.Send)
+		}
+	}
+	return buffers, w.run(ctx, testChunk, tasks)
+}
+
+func TestNoAlgorithmOffersABlockThatIsStillInUse(t *testing.T) {
+	integers, _ := colls.TypeOf[int32]()
+	halves, _ := colls.TypeOf[colls.BFloat16]()
+	placed := map[colls.Kind]int64{}
+	for _, a := range colls.Algorithms() {
+		if a.Kind == colls.Barrier {
+			continue
+		}
+		for _, size := range []int{2, 4, 5} {
+			trials := []trial{{a, size, integers, false}}
+			if slices.Contains([]colls.Kind{colls.Reduce, colls.Allreduce, colls.ReduceScatter, colls.Scan, colls.Exscan}, a.Kind) {
+				trials = append(trials, trial{a, size, integers, true}, trial{a, size, halves, true})
+			}
+			for _, tr := range trials {
+				hostile := newWorld(size, true)
+				want, err := tr.run(t.Context(), newWorld(size, false))
+				got, hostileErr := tr.run(t.Context(), hostile)
+				if err := errors.Join(err, hostileErr); err != nil || !slices.EqualFunc(got, want, bytes.Equal) {
+					t.Errorf("%v by %s on %d ranks of %v, in place %t: the results differ, or %v", a.Kind, a.Name, size, tr.element, tr.inPlace, err)
+				}
+				placed[a.Kind] += hostile.placed.Load()
+			}
+		}
+	}
+	for _, kind := range []colls.Kind{colls.Bcast, colls.Allreduce, colls.Gatherv, colls.Allgather, colls.Alltoallv, colls.NeighborAlltoall} {
+		if placed[kind] == 0 {
+			t.Errorf("no %v received anything in place", kind)
+		}
+	}
+}
+
+func TestASendThatIsCopiedDoesNotHideAnEarlierOne(t *testing.T) {
+	small, huge := []plan.Block{{Space: plan.Out}}, []plan.Block{{Space: plan.Out, Index: 1}}
+	var tasks []*plan.Task
+	for _, rounds := range [][]plan.Round{
+		{{Sends: []plan.Send{{Peer: 1, Blocks: small}}}, {Sends: []plan.Send{{Peer: 1, Blocks: huge}}}, {Recvs: []plan.Recv{{Peer: 1, Into: small}}}},
+		{{Recvs: []plan.Recv{{Into: small}}}, {Recvs: []plan.Recv{{Into: huge}}}, {Sends: []plan.Send{{Blocks: []plan.Block{{Space: plan.In}}}}}},
+	} {
+		tasks = append(tasks, &plan.Task{
+			Plan: &plan.Plan{Sliced: true, Rounds: rounds}, Unit: 1, Slices: 1,
+			In: [][]byte{bytes.Repeat([]byte{1}, chunk.MinPlaced)}, Out: [][]byte{make([]byte, chunk.MinPlaced), make([]byte, maxLent+1)},
+		})
+	}
+	if err := newWorld(2, true).run(t.Context(), chunk.MaxPayload, tasks); err != nil {
+		t.Fatal(err)
+	}
+}

@@ -57,7 +57,7 @@ func (p *Poller) Poll(c *Conn, wake <-chan struct{}) {
 	}
 	p.Watch(c)
 	rest := p.rest.Load() / 2
-	if !p.spin(wake) {
+	if !p.spin(c.socket, wake) {
 		rest = min(2*p.rest.Load()+1, maxRest)
 		p.resting.Store(rest / 2)
 	}
@@ -86,27 +86,30 @@ func (p *Poller) Watch(c *Conn) {
 
 // spin returns when wake has a value or it is time to sleep, and reports whether
 // polling has paid.
-func (p *Poller) spin(wake <-chan struct{}) bool {
+func (p *Poller) spin(awaited *socket, wake <-chan struct{}) bool {
 	start := time.Now()
-	for last := start; len(wake) == 0; {
-		found := p.look()
-		if found == forScheduler {
-			break
-		}
+	var elapsed time.Duration
+	found := nothing // as Fetch has just seen
+	for first := true; ; first = false {
 		if found == nothing {
 			view.Yield()
 		}
-		runtime.Gosched()
-		now := start.Add(time.Since(start))
-		switch {
-		case found == nothing && now.Sub(last) > crowded:
-			return false
-		case now.Sub(start) > pollFor:
-			return found != nothing || len(wake) > 0
+		if first && awaited.tryForReader() {
+			found = nudged // most waits end so, and need not ask about the others
+		} else if found = p.look(); found == forScheduler {
+			return true
 		}
-		last = now
+		runtime.Gosched()
+		before := elapsed
+		switch elapsed = time.Since(start); {
+		case elapsed-before > crowded:
+			return false
+		case len(wake) > 0:
+			return true
+		case elapsed > pollFor:
+			return found == nudged
+		}
 	}
-	return true
 }
 
 // A finding is the result of one look at the sockets.

@@ -118,6 +118,7 @@ var (
 	allgatherDefaults = []Threshold{
 		{clustered, 0, 0, "node_aware"},
 		{always, 3, 0, "direct"},
+		{binary, 0, 32 * kib, "rdb"},
 		{always, 0, 0, "circulant"},
 	}
 )

@@ -48,7 +48,7 @@ func main() {
 	f.StringSliceVar(&sizes, "bytes", []string{"256", "64K", "1M", "16M", "64M"}, "sizes")
 	f.StringSliceVar(&g.libraries, "libraries", allLibraries, "what to time")
 	f.IntVar(&g.repeats, "repeats", 3, "runs of each cell; one if a shaped link makes a call take 50 ms or more")
-	f.StringVar(&g.congestion, "congestion", "", "the hosts' TCP congestion control, such as reno (default: the machine's)")
+	f.StringVar(&g.congestion, "congestion", "reno", "the hosts' TCP congestion control; empty keeps the machine's")
 	f.StringVar(&out, "out", "bench/out", "the `directory` to write to")
 	f.StringSliceVar(&from, "from", nil, "measure nothing, and report on these raw.csv `files` together")
 	testbed.Main(cmd, func(ctx context.Context) error {

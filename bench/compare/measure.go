@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,7 +63,7 @@ func (g *grid) measure(ctx context.Context, file string) (err error) {
 	}
 	defer func() { err = errors.Join(err, raw.Close()) }()
 	g.raw = raw
-	fmt.Fprintf(raw, "%s\n# %s; %s\n%s\n", formatLine, machine(), strings.Join(versions, ", "), heading)
+	fmt.Fprintf(raw, "%s\n# %s; congestion control: %s; %s\n%s\n", formatLine, machine(), cmp.Or(g.congestion, "the machine's"), strings.Join(versions, ", "), heading)
 
 	for _, s := range g.setups {
 		if err := g.measureSetup(ctx, s); err != nil {

@@ -1,6 +1,6 @@
 // Package wire fits chunks to grpc-go: a codec that does not copy, a
-// connection that writes straight from the caller's memory, and the settings
-// that make both fast.
+// connection that writes straight from the caller's memory and reads straight
+// into it, and the settings that make both fast.
 package wire
 
 import (

@@ -34,6 +34,7 @@ type intake struct {
 	inletStream uint32
 	stored      int  // bytes of the coming DATA frames that are stored already
 	large       bool // the latest payload was longer than readAhead
+	landed      bool // a large payload has been completed since the last fill
 	buffer      []byte
 	unread      []byte  // in buffer or spilt
 	spilt       *[]byte // pooled
@@ -102,6 +103,8 @@ func (r *intake) follow(b []byte) (n int, aside bool) {
 		n, aside = r.inlet.take(b[:min(len(b), f.left-r.padding)])
 		if inHeader {
 			r.large = r.inlet.left > readAhead
+		} else if aside && r.inlet.left == 0 {
+			r.landed = r.large
 		}
 	}
 	f.left -= n
@@ -129,27 +132,28 @@ func (r *intake) fill() {
 	if r.buffer == nil {
 		r.buffer = make([]byte, readBuffer)
 	}
-	f, size := &r.frame, readBuffer
-	if r.inlet != nil {
-		if r.scatter.finished {
-			// Let that payload be used first: it is in cache, and may lead to the
-			// send that the peer is waiting for.
-			r.scatter.finished = false
-			runtime.Gosched()
-		}
-		if r.scatter.try != nil && r.inlet.landing != nil && f.have == 0 && (f.left == 0 || f.data && r.padding == 0) {
-			_, r.err = r.socket.receive(r.scatter.try)
-			return
-		}
-		switch {
-		case r.inlet.left > 0: // gRPC carries it
-		case r.large && r.scatter.try != nil:
-			size = readAheadLarge
-		default:
-			size = readAhead
-		}
+	if r.landed {
+		// Let that payload be used first: it is in cache, and may lead to the send
+		// that the peer is waiting for.
+		runtime.Gosched()
+	}
+	r.landed = false
+	if r.canScatter() {
+		_, r.err = r.socket.receive(r.scatter.try)
+		return
 	}
 	var n int
-	n, r.err = r.source.Read(r.buffer[:size])
+	n, r.err = r.source.Read(r.buffer[:r.readSize()])
 	r.unread = r.buffer[:n]
+}
+
+func (r *intake) readSize() int {
+	switch {
+	case r.inlet == nil || r.inlet.left > 0:
+		return readBuffer
+	case r.large && r.scatter.try != nil:
+		return readAheadLarge
+	default:
+		return readAhead
+	}
 }

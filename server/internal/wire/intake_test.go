@@ -82,7 +82,8 @@ func (tr *transport) next() (stream uint32, messages [][]byte, err error) {
 		}
 		data = data[1 : len(data)-int(data[0])]
 	}
-	rest := append(tr.partial[f.stream], data...)
+	tr.partial[f.stream] = append(tr.partial[f.stream], data...)
+	rest := tr.partial[f.stream]
 	for len(rest) >= chunk.Prefix && uint64(len(rest)-chunk.Prefix) >= uint64(binary.BigEndian.Uint32(rest[1:])) {
 		end := chunk.Prefix + int(binary.BigEndian.Uint32(rest[1:]))
 		messages, rest = append(messages, rest[chunk.Prefix:end]), rest[end:]

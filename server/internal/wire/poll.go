@@ -27,8 +27,8 @@ const (
 // wants it, and rests for more and more waits while polling does not pay.
 //
 // Go looks at its sockets only when no goroutine can run, so a poll serves all
-// the links that calls have lately waited for or sent much on,
-// and not only the awaited one.
+// the links that calls have lately waited for or sent much on, and not only
+// the awaited one.
 type Poller struct {
 	rest, resting atomic.Int32
 

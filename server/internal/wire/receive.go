@@ -32,7 +32,8 @@ type receiver struct {
 	mu      sync.Mutex
 	waiting bool // for a nudge, and nobody has read in its place
 
-	// Only the reader, or a poller in its place, touches these. They are kept here so that no read allocates.
+	// Only the reader, or a poller in its place, touches these. They are kept here
+	// so that no read allocates.
 	draining bool // Go tells of no more news until a read has found nothing
 	drained  bool // the latest read left nothing behind
 	try      attempt
@@ -121,7 +122,8 @@ func (s *socket) receiveNudged() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for {
-		if r.drained && !r.draining && r.ended.Load() == nil { // its nudge may have been taken for another
+		// The nudge that tells of the end may have merged with one already taken.
+		if r.drained && !r.draining && r.ended.Load() == nil {
 			r.waiting = true
 			r.mu.Unlock()
 			<-r.nudge

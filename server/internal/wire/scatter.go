@@ -6,10 +6,17 @@ import "github.com/rankmesh/rankmesh/internal/view"
 // belongs. It guesses that the stream's frames come full and back to back, as
 // gRPC sends them, and checks each header afterwards.
 type scatter struct {
-	try      attempt // intake.readScattered, or nil if the socket is not to be had
-	pieces   [][]byte
-	vector   view.Vector
-	finished bool // the latest read completed a payload
+	try    attempt // intake.readScattered, or nil if the socket is not to be had
+	pieces [][]byte
+	vector view.Vector
+}
+
+// canScatter reports whether the next bytes are probably a landing's, or the
+// header of a frame of it.
+func (r *intake) canScatter() bool {
+	f := &r.frame
+	return r.scatter.try != nil && r.inlet != nil && r.inlet.landing != nil &&
+		f.have == 0 && (f.left == 0 || f.data && r.padding == 0)
 }
 
 func (r *intake) readScattered(fd uintptr) (n, asked int, err error) {
@@ -19,7 +26,7 @@ func (r *intake) readScattered(fd uintptr) (n, asked int, err error) {
 	asked = r.guess(in.room(in.left))
 	if n, err = s.vector.Read(fd, s.pieces); err == nil {
 		r.check(n)
-		s.finished = in.landing == nil
+		r.landed = in.left == 0
 	}
 	clear(in.rooms)
 	s.pieces = reset(s.pieces)

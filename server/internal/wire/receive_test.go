@@ -6,9 +6,10 @@ import (
 	"net"
 	"sync"
 	"testing"
+	"time"
 )
 
-// polled returns a connection that is polled all the time.
+// polled returns a connection that is polled again and again.
 func polled(t *testing.T) (*Conn, net.Conn) {
 	conn, far := tcpPair(t)
 	var poller Poller
@@ -18,6 +19,7 @@ func polled(t *testing.T) (*Conn, net.Conn) {
 		for t.Context().Err() == nil {
 			conn.Fetch()
 			poller.Poll(conn, nil)
+			time.Sleep(time.Microsecond) // as a call blocks after a poll; on one core the other end could not run
 		}
 	})
 	t.Cleanup(polling.Wait)

@@ -100,6 +100,9 @@ func (c *connection) reread(lease int64) {
 		case c.keys.chair:
 			h.notice, h.noticeErr = decode[notice](kv)
 			h.noticeRevision = kv.Revision
+			if h.notice != nil && h.notice.Chair.Incarnation == c.cfg.Self.Incarnation {
+				c.spawn(c.dropChair)
+			}
 		}
 	})
 }
@@ -176,8 +179,9 @@ func (c *connection) vacate() {
 	c.spawn(c.dropChair)
 }
 
-// dropChair deletes a notice of ours that nobody stands behind any more. Each
-// renewal calls it again, as the write that took the chair may land late.
+// dropChair deletes a notice of ours that nobody stands behind any more. It runs
+// again whenever one shows, as our last write may land or be seen late, and at
+// each renewal, in case it failed.
 func (c *connection) dropChair() {
 	h, err := c.head()
 	c.mu.Lock()

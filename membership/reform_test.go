@@ -7,6 +7,7 @@ import (
 
 	"github.com/rankmesh/rankmesh/internal/etcdembed"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/membership/internal/store"
 )
 
 // The leases last an hour, so only probes can show these deaths.
@@ -92,6 +93,22 @@ func TestCancelledReformCanBeRetried(t *testing.T) {
 		b := all[1].reform()
 		j.agree(2, "a b", b)
 		j.agree(2, "a b", b, all[0].reform())
+	})
+}
+
+func TestAChairThatShowsAfterItWasGivenUpIsDropped(t *testing.T) {
+	onBothStores(t, 2, 0, func(j *job) {
+		all := j.start("a", "b")
+		c := all[0].conn
+		c.setVacating(true)
+		late := store.Op{Key: c.keys.chair, Value: encode(&notice{Chair: all[0].self})}
+		if _, _, err := c.store.Commit(j.ctx, store.Txn{Then: []store.Op{late}, Read: late.Key}); err != nil {
+			j.Fatal(err)
+		}
+		j.eventually("an empty chair", func() bool {
+			kvs, _, err := c.store.List(j.ctx, late.Key)
+			return err == nil && len(kvs) == 0
+		})
 	})
 }
 

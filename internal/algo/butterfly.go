@@ -47,14 +47,20 @@ func doublingRounds(size int) int {
 	return floorLog(size) + 2
 }
 
+// trade is one round in which a member offers its partner some slots, and
+// combines the partner's with some of its own.
+func (g group) trade(partner int, offered, absorbed []int) {
+	g.offer(g.rank(partner), offered...)
+	g.absorb(g.rank(partner), sideOf(partner, g.me), absorbed...)
+	g.now++
+}
+
 // recursiveDoubling is an allreduce that swaps all parts in every round.
 func (g group) recursiveDoubling() {
 	all := g.allParts()
 	g.folded(all, func(int) []int { return all }, floorLog(g.size), func(g group) {
 		for d := 1; d < g.size; d *= 2 {
-			g.offer(g.rank(g.me^d), all...)
-			g.absorb(g.rank(g.me^d), sideOf(g.me^d, g.me), all...)
-			g.now++
+			g.trade(g.me^d, all, all)
 		}
 	})
 }
@@ -67,10 +73,7 @@ func (g group) halve() { g.halveBelow(g.size) }
 
 func (g group) halveBelow(distance int) {
 	for d := 1; d < distance; d *= 2 {
-		peer := g.me ^ d
-		g.offer(g.rank(peer), g.alike(peer, d)...)
-		g.absorb(g.rank(peer), sideOf(peer, g.me), g.alike(g.me, d)...)
-		g.now++
+		g.trade(g.me^d, g.alike(g.me^d, d), g.alike(g.me, d))
 	}
 }
 
@@ -132,9 +135,7 @@ func halvingSwap(b *builder) {
 		far := g.size / 2
 		g.halveBelow(far)
 		shared := g.shares(g.me%far, 2, far)
-		g.offer(g.rank(g.me^far), shared...)
-		g.absorb(g.rank(g.me^far), sideOf(g.me^far, g.me), shared...)
-		g.now++
+		g.trade(g.me^far, shared, shared)
 		g.doubleBelow(far)
 	})
 }

@@ -64,13 +64,16 @@ func (e *Executor) openLanes() {
 func (e *Executor) closeLanes() {
 	for i := range e.lanes {
 		l := &e.lanes[i]
-		clear(l.scratch)
-		clear(l.sending)
-		clear(l.sentBefore)
-		l.scratch, l.sending, l.sentBefore = l.scratch[:0], l.sending[:0], l.sentBefore[:0]
+		l.scratch, l.sending, l.sentBefore = emptied(l.scratch), emptied(l.sending), emptied(l.sentBefore)
 	}
 	e.memory.free()
 	e.task = nil
+}
+
+// emptied empties a list without keeping its blocks alive.
+func emptied(blocks [][]byte) [][]byte {
+	clear(blocks)
+	return blocks[:0]
 }
 
 func padded(n int) int { return (n + cacheLine - 1) &^ (cacheLine - 1) }

@@ -174,8 +174,7 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 				l.sending = append(l.sending, e.blocks...)
 			}
 		}
-		clear(e.blocks)
-		e.blocks = e.blocks[:0]
+		e.blocks = emptied(e.blocks)
 	}
 	if e.placing {
 		e.announce(l, r)

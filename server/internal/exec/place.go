@@ -21,11 +21,9 @@ func worthPlacing(t *plan.Task) bool {
 // beginTurn forgets what ports have done reading. A turn that has ended has
 // waited for all sends but its own.
 func (l *lane) beginTurn() {
-	clear(l.sentBefore)
-	l.sending, l.sentBefore = l.sentBefore[:0], l.sending
+	l.sending, l.sentBefore = emptied(l.sentBefore), l.sending
 	if l.earlier = len(l.lent); l.earlier == 0 {
-		clear(l.sentBefore)
-		l.sentBefore = l.sentBefore[:0]
+		l.sentBefore = emptied(l.sentBefore)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 	"github.com/rankmesh/rankmesh/server/internal/ledger"
+	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
 // maxChannels bounds the channels that peers can make a rank hold.
@@ -119,7 +120,7 @@ func (c *Channel) Streams(list []*Stream) []*Stream {
 }
 
 // Wake ends the channel's current or next wait.
-func (c *Channel) Wake() { signal(c.wake) }
+func (c *Channel) Wake() { wire.Signal(c.wake) }
 
 // Sleep waits for news on any stream, for Wake, or for the epoch to fail. It
 // charges the time to s, if there is one.

@@ -184,7 +184,7 @@ func (m *Mesh) admit(l *link, h *pb.Hello) *pb.Welcome {
 	}
 	l.outbox = []*pb.Signal{welcome(&pb.Welcome{Answer: pb.Welcome_ANSWER_ACCEPTED, Proof: prove(m.cfg.Secret, roleAcceptor, h)})}
 	m.establish(l)
-	signal(l.posted)
+	wire.Signal(l.posted)
 	return nil
 }
 

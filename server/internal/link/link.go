@@ -103,14 +103,7 @@ func (l *link) post(s *pb.Signal) {
 		return
 	}
 	l.outbox = append(l.outbox, s)
-	signal(l.posted)
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
+	wire.Signal(l.posted)
 }
 
 func (l *link) write() {

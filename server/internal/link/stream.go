@@ -209,7 +209,7 @@ func (s *Stream) full() bool { return s.held >= inboxBytes || len(s.inbox)-s.hea
 // Expect implements chunk.Port.
 func (s *Stream) Expect(n int, into []byte) {
 	s.expected = max(s.expected, s.popped)
-	if len(into) >= chunk.MinPlaced {
+	if into != nil {
 		s.inlet.Reserve(s.expected, into)
 		s.reserved = true
 	}

@@ -31,7 +31,7 @@ type Inlet struct {
 	stream    uint32
 	forgotten bool
 
-	// Only the connection's reader touches these.
+	// Only the connection's reader, or a poller in its place, touches these.
 	front    []byte   // what has come of a message's prefix and header
 	position uint64   // payload bytes so far
 	left     int      // of the current payload
@@ -176,8 +176,7 @@ func (in *Inlet) spareRoom(from, to uint64) {
 	if l.spare == nil {
 		l.spare = pool{}.Get(l.size)
 	}
-	start := in.position - uint64(l.size-in.left)
-	in.rooms = append(in.rooms, (*l.spare)[from-start:to-start])
+	in.rooms = append(in.rooms, (*l.spare)[from-l.position:to-l.position])
 }
 
 // arrived notes that p, the next of the rooms or its front, has been filled.

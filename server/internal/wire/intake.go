@@ -27,7 +27,7 @@ type intake struct {
 	mu     sync.Mutex
 	inlets map[uint32]*Inlet
 
-	// Only gRPC's reader touches these.
+	// Only gRPC's reader, or a poller in its place, touches these.
 	frame       frameState
 	padding     int    // bytes at the end of the frame, or -1 if its first will tell
 	inlet       *Inlet // of the latest DATA frame, if it has one

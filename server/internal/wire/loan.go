@@ -21,7 +21,7 @@ type Receipts struct {
 func (r *Receipts) add() {
 	r.Count.Add(1)
 	if r.Muted == nil || !r.Muted.Load() {
-		signal(r.Wake)
+		Signal(r.Wake)
 	}
 }
 

@@ -140,7 +140,7 @@ func (p *Poller) look() finding {
 		if writable || readable && !s.in.watched.Load() {
 			found = forScheduler
 		} else if readable {
-			signal(s.in.nudge)
+			Signal(s.in.nudge)
 			found = max(found, nudged)
 		}
 	}

@@ -157,7 +157,7 @@ func (s *socket) tryForReader() bool {
 		return false
 	}
 	r.waiting = false
-	signal(r.nudge)
+	Signal(r.nudge)
 	return true
 }
 
@@ -167,14 +167,15 @@ func (s *socket) watch() {
 	r := &s.in
 	err := s.raw.Read(func(uintptr) bool {
 		r.edge.Store(true)
-		signal(r.nudge)
+		Signal(r.nudge)
 		return false
 	})
 	r.ended.Store(&err)
-	signal(r.nudge)
+	Signal(r.nudge)
 }
 
-func signal(c chan<- struct{}) {
+// Signal puts a value in c, unless it is full.
+func Signal(c chan<- struct{}) {
 	select {
 	case c <- struct{}{}:
 	default:

@@ -10,8 +10,9 @@ import (
 )
 
 // DivideCores gives this rank its share of the cores among the ranks that run
-// on the same kernel, and binds it to them if there are enough, as MPI does, unless GOMAXPROCS asks
-// for another number. It never raises the number that Go chose from a CPU quota.
+// on the same kernel, and binds it to them if there are enough, as MPI does,
+// unless GOMAXPROCS asks for another number. It never raises the number that Go
+// chose from a CPU quota.
 func DivideCores(ctx context.Context, c *client.Comm) error {
 	kernel, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {

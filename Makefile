@@ -10,6 +10,9 @@ SCRIPTS = $(shell git grep -lE '^\#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.go')
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 export PATH := $(TOOLS)/bin:$(PATH)
+# The linter keys its cache by content but stores paths, so checkouts that shared
+# one would get findings about each other's files, which no exclusion matches.
+export GOLANGCI_LINT_CACHE := $(TOOLS)/lint-cache$(CURDIR)
 
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*/\1/p' Makefile)
 

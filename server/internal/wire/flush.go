@@ -1,11 +1,6 @@
 package wire
 
-import (
-	"errors"
-	"net"
-	"os"
-	"syscall"
-)
+import "net"
 
 // flush sends all that is held. It blocks, if at all, without holding mu.
 func (c *Conn) flush() error {
@@ -46,29 +41,15 @@ func (c *Conn) reopenWindow(frame []byte) error {
 func (c *Conn) writeSome(fd uintptr) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for c.first < len(c.held) {
-		n, err := c.socket.vector.Write(fd, c.held[c.first:])
-		c.socket.full.Store(err != nil && errors.Is(err, syscall.EAGAIN))
-		switch {
-		case err == nil:
-		case errors.Is(err, syscall.EAGAIN):
-			return false
-		case errors.Is(err, syscall.EINTR):
-			continue
-		default:
-			c.err = os.NewSyscallError("writev", err)
-			return true
-		}
-		c.socket.sent.Add(uint64(n))
-		for c.first < len(c.held) && n >= len(c.held[c.first]) {
-			n -= len(c.held[c.first])
-			c.first++
-		}
-		if n > 0 {
-			c.held[c.first] = c.held[c.first][n:]
-		}
+	unsent, err := c.socket.writeSome(fd, c.held[c.first:])
+	switch c.first = len(c.held) - len(unsent); {
+	case err != nil:
+		c.err = err
+	case len(unsent) > 0:
+		return false
+	default:
+		c.finish()
 	}
-	c.finish()
 	return true
 }
 

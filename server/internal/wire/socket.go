@@ -1,7 +1,10 @@
 package wire
 
 import (
+	"cmp"
+	"errors"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -59,10 +62,50 @@ func (s *socket) Write(p []byte) (int, error) {
 	return s.write(p)
 }
 
+// write avoids Go's own system call where it can. That one wakes the runtime's
+// monitor, which then takes the core some fifty times.
 func (s *socket) write(p []byte) (int, error) {
-	n, err := s.Conn.Write(p)
-	s.sent.Add(uint64(n))
-	return n, err
+	if s.raw == nil || len(p) == 0 {
+		n, err := s.Conn.Write(p)
+		s.sent.Add(uint64(n))
+		return n, err
+	}
+	unsent := [][]byte{p}
+	var failure error
+	err := s.raw.Write(func(fd uintptr) bool {
+		unsent, failure = s.writeSome(fd, unsent)
+		return len(unsent) == 0 || failure != nil
+	})
+	if len(unsent) == 0 {
+		return len(p), nil
+	}
+	return len(p) - len(unsent[0]), cmp.Or(err, failure)
+}
+
+// writeSome writes what there is room for, and returns the rest of the list,
+// which it may change. It runs within raw.Write.
+func (s *socket) writeSome(fd uintptr, pieces [][]byte) ([][]byte, error) {
+	for len(pieces) > 0 {
+		n, err := s.vector.Write(fd, pieces)
+		s.full.Store(err != nil && errors.Is(err, syscall.EAGAIN))
+		switch {
+		case err == nil:
+		case errors.Is(err, syscall.EAGAIN):
+			return pieces, nil
+		case errors.Is(err, syscall.EINTR):
+			continue
+		default:
+			return pieces, os.NewSyscallError("writev", err)
+		}
+		s.sent.Add(uint64(n))
+		for len(pieces) > 0 && n >= len(pieces[0]) {
+			n, pieces = n-len(pieces[0]), pieces[1:]
+		}
+		if n > 0 {
+			pieces[0] = pieces[0][n:]
+		}
+	}
+	return nil, nil
 }
 
 var batches = sync.Pool{New: func() any { return new([]byte) }}

@@ -61,7 +61,7 @@ func TestEveryAlgorithmIsRightAtAwkwardSizesFromEveryRoot(t *testing.T) {
 
 func TestBuffersLargerThanAMessageOfGRPC(t *testing.T) {
 	var trials []trial
-	for _, kind := range []colls.Kind{colls.Bcast, colls.Allreduce, colls.Gather, colls.Alltoall, colls.Scan} {
+	for _, kind := range []colls.Kind{colls.Bcast, colls.Allreduce, colls.Gather, colls.Allgather, colls.Alltoall, colls.Alltoallv, colls.Scan} {
 		trials = append(trials, sums.trial(shape{kind: kind, ranks: 3, root: 1, count: 4<<20/8 + 1}))
 	}
 	trials = append(trials, compositions.trial(shape{kind: colls.Allreduce, ranks: 3, count: 4<<20/12 + 1, inPlace: true}))

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/rankmesh/rankmesh/internal/certs"
+	"github.com/rankmesh/rankmesh/internal/plan"
 	"github.com/rankmesh/rankmesh/internal/settings"
 	"github.com/rankmesh/rankmesh/membership"
 	"github.com/rankmesh/rankmesh/server/internal/rpc"
@@ -24,7 +25,6 @@ const (
 	defaultFailureTimeout = 5 * time.Second
 	minFailureTimeout     = 50 * time.Millisecond
 	minChunkSize          = 8
-	maxChunkSize          = 1 << 20
 )
 
 // resolve fills zero fields from the variables, reads the files and applies
@@ -168,7 +168,7 @@ func (c *Config) checkRanges(r *settings.Reader) {
 	if c.FailureTimeout != 0 && c.FailureTimeout < minFailureTimeout {
 		r.Refuse("FAILURE_TIMEOUT", c.FailureTimeout.String(), fmt.Sprintf("want at least %v", minFailureTimeout))
 	}
-	if c.ChunkSize != 0 && (c.ChunkSize < minChunkSize || c.ChunkSize > maxChunkSize) {
+	if c.ChunkSize != 0 && (c.ChunkSize < minChunkSize || c.ChunkSize > plan.MaxChunk) {
 		r.Refuse("CHUNK_SIZE", strconv.Itoa(c.ChunkSize), "want 8 bytes to 1 MiB")
 	}
 }

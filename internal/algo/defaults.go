@@ -118,7 +118,9 @@ var (
 	allgatherDefaults = []Threshold{
 		{clustered, 0, 0, "node_aware"},
 		{always, 3, 0, "direct"},
-		{binary, 0, 32 * kib, "rdb"},
+		{binary, 0, 2 * mib, "rdb"},
+		{always, 0, 2 * mib, "circulant"},
+		{always, 8, 0, "ring"},
 		{always, 0, 0, "circulant"},
 	}
 )

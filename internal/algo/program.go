@@ -55,7 +55,7 @@ func (a *Algorithm) Build(p Place, v Variant) *Program {
 	c.keep(b)
 
 	program := &Program{
-		Plan:  plan.Plan{Sliced: c.Sliced, Lanes: b.lanes},
+		Plan:  plan.Plan{Sliced: c.Sliced, Lanes: b.lanes, Bulk: c == allgather || c == allgatherv},
 		Parts: b.parts, Widest: b.widest, Spare: b.buffered,
 		wideWire: v.Half && !a.Narrow,
 	}
@@ -88,7 +88,7 @@ func (p *Program) Slices(total, longest, unit, chunkBytes int) int {
 	if p.wideWire {
 		wireUnit = plan.WideUnit
 	}
-	units := chunkBytes / wireUnit / min(p.Widest, ceilDiv(total, longest))
+	units := p.Plan.ChunkBytes(chunkBytes) / wireUnit / min(p.Widest, ceilDiv(total, longest))
 	if p.Spare > 0 {
 		units = min(units, laneScratch/unit/p.Spare)
 	}

@@ -167,7 +167,7 @@ func TestManySlices(t *testing.T) {
 			if a.Collective.Reduces && c.Size == 5 {
 				c.Type, c.Op = halves, colls.Sum
 			}
-			if w := prove(t, c); w.Widest > c.ChunkBytes || w.Tasks[0].Slices <= w.Tasks[0].Plan.Lanes {
+			if w := prove(t, c); w.Widest > w.Tasks[0].Plan.ChunkBytes(c.ChunkBytes) || w.Tasks[0].Slices <= w.Tasks[0].Plan.Lanes {
 				t.Errorf("%d ranks: %d slices, and %d bytes in a turn", c.Size, w.Tasks[0].Slices, w.Widest)
 			}
 		}

@@ -98,4 +98,19 @@ type Plan struct {
 	Sliced bool
 	// Lanes is the same on every rank. Zero leaves the choice to the executor.
 	Lanes int
+	// Bulk says that all ranks send from the start and none combines, so that
+	// short chunks would fill no pipeline sooner.
+	Bulk bool
+}
+
+// MaxChunk is the most bytes in a chunk.
+const MaxChunk = 1 << 20
+
+// ChunkBytes returns the size of the plan's chunks, given the job's. Each one
+// costs as much as a small call, so they are longer where that does no harm.
+func (p *Plan) ChunkBytes(configured int) int {
+	if p.Bulk || !p.Sliced {
+		return max(configured, 2*min(configured, MaxChunk/2))
+	}
+	return configured
 }

@@ -7,11 +7,13 @@ import (
 	"fmt"
 
 	"google.golang.org/protobuf/encoding/protowire"
+
+	"github.com/rankmesh/rankmesh/internal/plan"
 )
 
 const (
 	// MaxPayload bounds one chunk's payload.
-	MaxPayload = 1 << 20
+	MaxPayload = plan.MaxChunk
 	// MaxHeader bounds all that precedes the payload.
 	MaxHeader = 2048
 

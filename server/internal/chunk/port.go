@@ -24,44 +24,7 @@ type Port interface {
 	// AwaitChunk blocks until a chunk may have come, on any of the channel's
 	// ports.
 	AwaitChunk(ctx context.Context) error
-}
-
-// A Cutter sends messages as chunks. It keeps its lists between messages.
-type Cutter struct {
-	Size   int // the most payload in one chunk
-	pieces [][]byte
-}
-
-// Send sends the blocks as one message, in one chunk at least, and returns the
-// last chunk's ticket. It sets h.Total.
-func (c *Cutter) Send(p Port, h *Header, blocks [][]byte) (ticket uint64) {
-	total := 0
-	for _, b := range blocks {
-		total += len(b)
-	}
-	h.Total = uint64(total)
-	// Even chunks, so that a message just over the size has no tiny tail.
-	count := max(1, (total+c.Size-1)/c.Size)
-	each := min(c.Size, ((total+count-1)/count+alignment-1)&^(alignment-1))
-
-	room := each
-	for _, b := range blocks {
-		for len(b) > 0 {
-			if room == 0 {
-				c.flush(p, h)
-				room = each
-			}
-			n := min(room, len(b))
-			c.pieces = append(c.pieces, b[:n])
-			b, room = b[n:], room-n
-		}
-	}
-	return c.flush(p, h)
-}
-
-func (c *Cutter) flush(p Port, h *Header) uint64 {
-	ticket := p.Send(h, c.pieces)
-	clear(c.pieces)
-	c.pieces = c.pieces[:0]
-	return ticket
+	// Glance is AwaitChunk for some microseconds, and never sleeps. It reports
+	// whether a chunk may have come.
+	Glance() bool
 }

@@ -58,6 +58,7 @@ type Executor struct {
 	net        Network
 	chunkBytes int
 	cutter     chunk.Cutter
+	pacer      pacer
 
 	task    *plan.Task
 	header  chunk.Header
@@ -90,7 +91,7 @@ type receipt struct {
 
 // New returns the executor for a communicator of that size.
 func New(net Network, size, chunkBytes int) *Executor {
-	return &Executor{net: net, chunkBytes: chunkBytes, serving: make([]uint64, size)}
+	return &Executor{net: net, chunkBytes: chunkBytes, pacer: pacer{stride: chunk.MaxPayload}, serving: make([]uint64, size)}
 }
 
 // Run runs the task, and marks its chunks with the header. After an error the
@@ -102,10 +103,7 @@ func (e *Executor) Run(ctx context.Context, t *plan.Task, h chunk.Header) (err e
 		}
 	}()
 	e.task, e.header, e.placing = t, h, worthPlacing(t)
-	if e.cutter.Size = e.chunkBytes; !t.Plan.Sliced {
-		// No round waits to work on a chunk of these, so fewer are better.
-		e.cutter.Size = min(2*e.chunkBytes, chunk.MaxPayload)
-	}
+	e.cutter.Size = t.Plan.ChunkBytes(e.chunkBytes)
 	e.openLanes()
 	if err := e.takeTurns(ctx); err != nil {
 		return err
@@ -157,28 +155,36 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 	l.beginTurn()
 	for i := range r.Sends {
 		s := &r.Sends[i]
-		port, size := e.net.Port(s.Peer), 0
+		size := 0
 		for _, b := range s.Blocks {
 			p := e.bytes(l, b)
 			e.blocks, size = append(e.blocks, p), size+len(p)
 		}
 		if s.Sized {
-			e.cutter.Send(port, &e.header, [][]byte{lengthsOf(e.blocks)})
+			e.lend(l, r, s.Peer, [][]byte{lengthsOf(e.blocks)})
 		}
 		if e.task.Plan.Sliced && size > maxLent {
-			ticket := e.cutter.Send(port, &e.header, [][]byte{bytes.Join(e.blocks, nil)})
-			e.copies = append(e.copies, receipt{port, ticket})
+			port := e.net.Port(s.Peer)
+			e.copies = append(e.copies, receipt{port, e.cutter.Send(port, &e.header, [][]byte{bytes.Join(e.blocks, nil)})})
 		} else {
-			l.lent = append(l.lent, receipt{port, e.cutter.Send(port, &e.header, e.blocks)})
-			if e.placing {
-				l.sending = append(l.sending, e.blocks...)
-			}
+			e.lend(l, r, s.Peer, e.blocks)
 		}
 		e.blocks = emptied(e.blocks)
 	}
 	if e.placing {
 		e.announce(l, r)
 	}
+}
+
+// lend sends a message of a round from where its blocks are.
+func (e *Executor) lend(l *lane, r *plan.Round, peer int, blocks [][]byte) {
+	if e.placing { // else the blocks are small, or relayed
+		if l.sending = append(l.sending, blocks...); e.pace(l, r, peer, blocks) {
+			return
+		}
+	}
+	port := e.net.Port(peer)
+	l.lent = append(l.lent, receipt{port, e.cutter.Send(port, &e.header, blocks)})
 }
 
 const lengthSize = 8

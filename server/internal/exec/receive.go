@@ -53,11 +53,18 @@ func (e *Executor) receive(ctx context.Context, l *lane, round *plan.Round) erro
 			e.serving[a.Peer] = e.pass
 			waiting = append(waiting, *a)
 		}
-		if pending = waiting; len(pending) > 0 {
+		switch pending = waiting; {
+		case len(pending) == 0:
+		case !e.pacer.holding():
 			if err := pending[0].port.AwaitChunk(ctx); err != nil {
 				return err
 			}
+		case !pending[0].port.Glance():
+			e.advance(l)
 		}
+	}
+	if len(e.pacer.outflows) > 0 {
+		e.endPacing(l)
 	}
 	return nil
 }
@@ -88,9 +95,10 @@ func (e *Executor) drain(l *lane, a *arrival) (bool, error) {
 				e.store(l, a, p)
 			}
 		}
-		a.left -= c.Len
+		n := c.Len
 		a.port.Pop()
-		if a.left > 0 {
+		e.answer(l, a.Peer, n)
+		if a.left -= n; a.left > 0 {
 			continue
 		}
 		if !a.sizing {

@@ -246,15 +246,33 @@ func (s *Stream) Pop() {
 
 // AwaitChunk implements chunk.Port.
 func (s *Stream) AwaitChunk(ctx context.Context) error {
-	c := s.channel
-	c.yield()
-	if conn := s.conn.Load(); c.woken() || conn != nil && conn.Fetch() && c.woken() {
+	if s.fetch() {
 		return nil
 	}
 	if err := s.RecvErr(); err != nil {
 		return err
 	}
-	return c.await(ctx, s, true)
+	return s.channel.await(ctx, s, true)
+}
+
+// Glance implements chunk.Port.
+func (s *Stream) Glance() bool {
+	if s.fetch() {
+		return true
+	}
+	c := s.channel
+	if conn := s.conn.Load(); conn != nil {
+		c.mesh.poller.Glance(conn, c.wake)
+	}
+	return c.woken()
+}
+
+// fetch reports whether there is news, after one try at the socket.
+func (s *Stream) fetch() bool {
+	c := s.channel
+	c.yield()
+	conn := s.conn.Load()
+	return c.woken() || conn != nil && conn.Fetch() && c.woken()
 }
 
 // Exhausted reports whether no chunk is left and none will come.

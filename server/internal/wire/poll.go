@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"math"
 	"os"
 	"runtime"
 	"slices"
@@ -20,6 +21,8 @@ const (
 	// the core. A thread that sleeps instead is woken ahead of such work.
 	crowded = 2 * pollFor
 	maxRest = 256
+	// A glance is counted in looks and not in time, since ranks may share the core.
+	glanceMisses = 8
 )
 
 // A Poller keeps a thread awake for a moment while a call waits, because waking
@@ -47,7 +50,12 @@ func (c *Conn) Fetch() bool {
 }
 
 // Poll returns when the caller should block on wake, which c will lead to.
-func (p *Poller) Poll(c *Conn, wake <-chan struct{}) {
+func (p *Poller) Poll(c *Conn, wake <-chan struct{}) { p.poll(c, wake, math.MaxInt) }
+
+// Glance is a Poll that gives up once it has found nothing a few times.
+func (p *Poller) Glance(c *Conn, wake <-chan struct{}) { p.poll(c, wake, glanceMisses) }
+
+func (p *Poller) poll(c *Conn, wake <-chan struct{}, misses int) {
 	if c.socket.raw == nil || underQuota() {
 		return
 	}
@@ -57,7 +65,7 @@ func (p *Poller) Poll(c *Conn, wake <-chan struct{}) {
 	}
 	p.Watch(c)
 	rest := p.rest.Load() / 2
-	if !p.spin(c.socket, wake) {
+	if !p.spin(c.socket, wake, misses) {
 		rest = min(2*p.rest.Load()+1, maxRest)
 		p.resting.Store(rest / 2)
 	}
@@ -86,12 +94,15 @@ func (p *Poller) Watch(c *Conn) {
 
 // spin returns when wake has a value or it is time to sleep, and reports whether
 // polling has paid.
-func (p *Poller) spin(awaited *socket, wake <-chan struct{}) bool {
+func (p *Poller) spin(awaited *socket, wake <-chan struct{}, misses int) bool {
 	start := time.Now()
 	var elapsed time.Duration
 	found := nothing // as Fetch has just seen
 	for first := true; ; first = false {
 		if found == nothing {
+			if misses--; misses < 0 {
+				return true
+			}
 			view.Yield()
 		}
 		if first && awaited.tryForReader() {

@@ -32,6 +32,11 @@ type socket struct {
 
 	writeMu sync.Mutex
 	batched *[]byte // collects writes during batch
+	// The state of write, kept here so that it does not allocate.
+	piece       [1][]byte
+	unsent      [][]byte // piece, until that has gone
+	writeErr    error
+	writeUnsent func(fd uintptr) bool
 }
 
 func newSocket(c net.Conn, settings Settings) *socket {
@@ -41,6 +46,10 @@ func newSocket(c net.Conn, settings Settings) *socket {
 		if raw, err := sc.SyscallConn(); err == nil && raw.Control(func(fd uintptr) { s.fd = fd }) == nil {
 			s.raw = raw
 			s.in.init()
+			s.writeUnsent = func(fd uintptr) bool {
+				s.unsent, s.writeErr = s.writeSome(fd, s.unsent)
+				return len(s.unsent) == 0 || s.writeErr != nil
+			}
 			_ = setCongestion(s.fd, settings.Congestion) // a Unix socket has none
 		}
 	}
@@ -63,23 +72,20 @@ func (s *socket) Write(p []byte) (int, error) {
 }
 
 // write avoids Go's own system call where it can. That one wakes the runtime's
-// monitor, which then takes the core some fifty times.
+// monitor, which then takes the core some fifty times. writeMu is held.
 func (s *socket) write(p []byte) (int, error) {
 	if s.raw == nil || len(p) == 0 {
 		n, err := s.Conn.Write(p)
 		s.sent.Add(uint64(n))
 		return n, err
 	}
-	unsent := [][]byte{p}
-	var failure error
-	err := s.raw.Write(func(fd uintptr) bool {
-		unsent, failure = s.writeSome(fd, unsent)
-		return len(unsent) == 0 || failure != nil
-	})
-	if len(unsent) == 0 {
+	s.piece[0], s.unsent = p, s.piece[:]
+	defer clear(s.piece[:])
+	err := s.raw.Write(s.writeUnsent)
+	if len(s.unsent) == 0 {
 		return len(p), nil
 	}
-	return len(p) - len(unsent[0]), cmp.Or(err, failure)
+	return len(p) - len(s.unsent[0]), cmp.Or(err, s.writeErr)
 }
 
 // writeSome writes what there is room for, and returns the rest of the list,

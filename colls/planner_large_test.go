@@ -47,7 +47,11 @@ func TestTotalsBeyond32Bits(t *testing.T) {
 			t.Errorf("%s %s: the blocks cover %d bytes of %d", a.Kind, a.Name, covered, len(c.Recv))
 		}
 		if task.Plan.Sliced {
-			if message, scratch := firstSlice(task); message > task.Plan.ChunkBytes(testChunk) || scratch > 4<<20 {
+			longest := testChunk
+			if a.Kind == Allgather || a.Kind == Allgatherv {
+				longest = 2 * testChunk
+			}
+			if message, scratch := firstSlice(task); message > longest || scratch > 4<<20 {
 				t.Errorf("%s %s: a slice has a message of %d bytes and %d of scratch", a.Kind, a.Name, message, scratch)
 			}
 		}

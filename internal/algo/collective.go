@@ -7,6 +7,7 @@ type Collective struct {
 	Rooted  bool
 	Reduces bool
 	Sliced  bool
+	Bulk    bool // see plan.Plan
 	Vector  bool // the data is one vector, which an algorithm may cut as it likes
 	Varying bool // a rank does not know the lengths of other ranks' blocks
 	// Neighborly collectives have a block for each neighbour, not for each rank.
@@ -33,8 +34,8 @@ var (
 	gatherv    = &Collective{Name: "gatherv", Rooted: true, Varying: true, load: loadOwn, keep: atRoot(keepAll)}
 	scatter    = &Collective{Name: "scatter", Rooted: true, Measured: true, load: atRoot(loadAll), keep: keepOwn}
 	scatterv   = &Collective{Name: "scatterv", Rooted: true, Varying: true, load: atRoot(loadAll), keep: keepOwn}
-	allgather  = &Collective{Name: "allgather", Sliced: true, Measured: true, load: loadOwn, keep: keepAll}
-	allgatherv = &Collective{Name: "allgatherv", Sliced: true, Measured: true, load: loadOwn, keep: keepAll}
+	allgather  = &Collective{Name: "allgather", Sliced: true, Bulk: true, Measured: true, load: loadOwn, keep: keepAll}
+	allgatherv = &Collective{Name: "allgatherv", Sliced: true, Bulk: true, Measured: true, load: loadOwn, keep: keepAll}
 	alltoall   = &Collective{Name: "alltoall", Measured: true, load: loadOutgoing, keep: keepAlltoall}
 	alltoallv  = &Collective{Name: "alltoallv", Varying: true, load: loadOutgoing, keep: keepAlltoall}
 

@@ -55,7 +55,7 @@ func (a *Algorithm) Build(p Place, v Variant) *Program {
 	c.keep(b)
 
 	program := &Program{
-		Plan:  plan.Plan{Sliced: c.Sliced, Lanes: b.lanes, Bulk: c == allgather || c == allgatherv},
+		Plan:  plan.Plan{Sliced: c.Sliced, Lanes: b.lanes, Bulk: c.Bulk},
 		Parts: b.parts, Widest: b.widest, Spare: b.buffered,
 		wideWire: v.Half && !a.Narrow,
 	}

@@ -159,6 +159,10 @@ func TestManySlices(t *testing.T) {
 		if !a.Collective.Sliced {
 			return
 		}
+		widest := 32
+		if name := a.Collective.Name; name == "allgather" || name == "allgatherv" {
+			widest = 64 // their chunks are twice as long
+		}
 		for _, c.Size = range []int{2, 5, 8} {
 			c.Root, c.Nodes, c.ChunkBytes = 1, nodesOf(c.Size, func(r int) int { return r % 2 }), 32
 			if c.Count = 300; a.Collective.Vector {
@@ -167,7 +171,7 @@ func TestManySlices(t *testing.T) {
 			if a.Collective.Reduces && c.Size == 5 {
 				c.Type, c.Op = halves, colls.Sum
 			}
-			if w := prove(t, c); w.Widest > w.Tasks[0].Plan.ChunkBytes(c.ChunkBytes) || w.Tasks[0].Slices <= w.Tasks[0].Plan.Lanes {
+			if w := prove(t, c); w.Widest > widest || w.Tasks[0].Slices <= w.Tasks[0].Plan.Lanes {
 				t.Errorf("%d ranks: %d slices, and %d bytes in a turn", c.Size, w.Tasks[0].Slices, w.Widest)
 			}
 		}

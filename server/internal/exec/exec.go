@@ -155,19 +155,19 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 	l.beginTurn()
 	for i := range r.Sends {
 		s := &r.Sends[i]
-		size := 0
+		port, size := e.net.Port(s.Peer), 0
 		for _, b := range s.Blocks {
 			p := e.bytes(l, b)
 			e.blocks, size = append(e.blocks, p), size+len(p)
 		}
 		if s.Sized {
-			e.lend(l, r, s.Peer, [][]byte{lengthsOf(e.blocks)})
+			e.cutter.Send(port, &e.header, [][]byte{lengthsOf(e.blocks)})
 		}
 		if e.task.Plan.Sliced && size > maxLent {
-			port := e.net.Port(s.Peer)
-			e.copies = append(e.copies, receipt{port, e.cutter.Send(port, &e.header, [][]byte{bytes.Join(e.blocks, nil)})})
+			ticket := e.cutter.Send(port, &e.header, [][]byte{bytes.Join(e.blocks, nil)})
+			e.copies = append(e.copies, receipt{port, ticket})
 		} else {
-			e.lend(l, r, s.Peer, e.blocks)
+			e.lend(l, r, s.Peer, size)
 		}
 		e.blocks = emptied(e.blocks)
 	}
@@ -176,15 +176,15 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 	}
 }
 
-// lend sends a message of a round from where its blocks are.
-func (e *Executor) lend(l *lane, r *plan.Round, peer int, blocks [][]byte) {
+// lend sends e.blocks, of that size, from where they are.
+func (e *Executor) lend(l *lane, r *plan.Round, peer, size int) {
 	if e.placing { // else the blocks are small, or relayed
-		if l.sending = append(l.sending, blocks...); e.pace(l, r, peer, blocks) {
+		if l.sending = append(l.sending, e.blocks...); e.pace(l, r, peer, size) {
 			return
 		}
 	}
 	port := e.net.Port(peer)
-	l.lent = append(l.lent, receipt{port, e.cutter.Send(port, &e.header, blocks)})
+	l.lent = append(l.lent, receipt{port, e.cutter.Send(port, &e.header, e.blocks)})
 }
 
 const lengthSize = 8

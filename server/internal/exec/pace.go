@@ -17,7 +17,6 @@ import (
 type pacer struct {
 	stride   int // bytes
 	outflows []outflow
-	blocks   [][]byte // backs the messages
 }
 
 // An outflow is the rest of a round's messages to one peer.
@@ -37,21 +36,20 @@ func (p *pacer) outflow(peer int) *outflow {
 	return nil
 }
 
-// pace takes over a message if it should be paced, or must follow one that is,
-// and reports whether it did.
-func (e *Executor) pace(l *lane, r *plan.Round, peer int, blocks [][]byte) bool {
+// pace takes over e.blocks if they should be paced, or must follow a message that
+// is, and reports whether it did.
+func (e *Executor) pace(l *lane, r *plan.Round, peer, size int) bool {
 	p := &e.pacer
 	f := p.outflow(peer)
 	if f == nil {
 		fromPeer := func(r plan.Recv) bool { return r.Peer == peer }
-		if e.task.Plan.Sliced || e.cutter.Cut(blocks).Left <= p.stride || !slices.ContainsFunc(r.Recvs, fromPeer) {
+		if e.task.Plan.Sliced || size <= p.stride || !slices.ContainsFunc(r.Recvs, fromPeer) {
 			return false
 		}
 		p.outflows = append(p.outflows, outflow{peer: peer, port: e.net.Port(peer), credit: p.stride})
 		f = &p.outflows[len(p.outflows)-1]
 	}
-	p.blocks = append(p.blocks, blocks...)
-	f.messages = append(f.messages, e.cutter.Cut(p.blocks[len(p.blocks)-len(blocks):]))
+	f.messages = append(f.messages, e.cutter.Cut(slices.Clone(e.blocks)))
 	e.spend(l, f, 0)
 	return true
 }
@@ -94,5 +92,5 @@ func (e *Executor) endPacing(l *lane) {
 	for p.holding() {
 		e.advance(l)
 	}
-	p.outflows, p.blocks = slices.Delete(p.outflows, 0, len(p.outflows)), emptied(p.blocks)
+	p.outflows = slices.Delete(p.outflows, 0, len(p.outflows))
 }

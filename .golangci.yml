@@ -31,10 +31,10 @@ linters:
     depguard:
       rules:
         unsafe:
-          files: ["$all", "!**/internal/view/**"]
+          files: ["$all", "!**/internal/unsafeslice/**", "!**/internal/rawsock/**"]
           deny:
             - pkg: unsafe
-              desc: internal/view is the one home of unsafe
+              desc: internal/unsafeslice is the one home of unsafe
     errcheck:
       exclude-functions:
         - (io.Closer).Close

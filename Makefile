@@ -27,7 +27,7 @@ test: ## run the tests that need only Go
 
 race: ## run the concurrent packages' tests under the race detector, but for the exhaustive sweeps
 	CGO_ENABLED=1 go test -race -skip '^Test(Conformance|EveryAlgorithm|Simulation)' \
-		./client/... ./server/... ./membership/... ./colls ./internal/{certs,drive,service,survey} ./cmd/rankmesh/internal/...
+		./client/... ./server/... ./internal/{membership,sidecar}/... ./internal/{colls,certs} ./cmd/rankmesh/internal/{bench,launch,survey}
 
 test-system: tools ## run the tests that need root and other programs
 	tools/test-tagged system
@@ -39,7 +39,7 @@ test-modules: ## test the nested modules
 	for module in $(filter-out ./,$(MODULES)); do go test -C $$module ./...; done
 
 test-neon: ## test the NEON kernels under qemu-user
-	GOARCH=arm64 go test -exec qemu-aarch64 ./colls/internal/kernel
+	GOARCH=arm64 go test -exec qemu-aarch64 ./internal/colls/internal/kernel
 
 vet: ## run go vet on all code
 	go vet ./...

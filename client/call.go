@@ -4,8 +4,9 @@ import (
 	"context"
 	"sync"
 
-	"github.com/rankmesh/rankmesh/colls"
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 )
 
 // A Layout places one block per peer in a buffer. Block i has Counts[i]
@@ -32,7 +33,7 @@ func newCall[T any](kind colls.Kind, send, recv []T, opts []Option) *call {
 		return k
 	}
 	if k.Type, k.err = colls.TypeOf[T](); k.err == nil {
-		k.Send, k.Recv = view.Bytes(send), view.Bytes(recv)
+		k.Send, k.Recv = unsafeslice.Bytes(send), unsafeslice.Bytes(recv)
 	}
 	return k
 }
@@ -73,7 +74,7 @@ func (k *call) check(ctx context.Context, c *Comm) error {
 func (k *call) do(ctx context.Context, c *Comm) error {
 	err := k.check(ctx, c)
 	if err == nil {
-		err = c.backend.Do(ctx, &k.Call)
+		err = c.backend().Do(ctx, &k.Call)
 	}
 	*k = call{Call: colls.Call{SendLayout: k.SendLayout, RecvLayout: k.RecvLayout}}
 	calls.Put(k.from(Layout{}).into(Layout{}))
@@ -83,12 +84,12 @@ func (k *call) do(ctx context.Context, c *Comm) error {
 // start hands the call over to the backend.
 func (k *call) start(ctx context.Context, c *Comm) *Request {
 	if err := k.check(ctx, c); err != nil {
-		return &Request{pending: finished{err}}
+		return &Request{pending: backend.Completed{Err: err}}
 	}
-	if !c.backend.Debug() {
-		return &Request{pending: c.backend.start(ctx, &k.Call)}
+	if !c.backend().Debug() {
+		return &Request{pending: c.backend().Start(ctx, &k.Call)}
 	}
 	watch := watchSend(c, k.Kind.String(), k.Label, k.onlyRead(c.Rank()))
-	started := c.backend.start(ctx, &k.Call)
+	started := c.backend().Start(ctx, &k.Call)
 	return &Request{pending: spawn(func() error { return watch.verify(started.Wait()) })}
 }

@@ -3,8 +3,9 @@ package client
 import (
 	"context"
 
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
 )
 
 // A Comm is a communicator: an ordered group of ranks that make collective
@@ -15,14 +16,13 @@ import (
 //
 // A Comm is safe for concurrent use, but all ranks must start its collectives
 // in the same order. Give each goroutine its own, from [Comm.Dup].
-type Comm struct {
-	backend backend
-	order   messageOrder
-}
+type Comm backend.Handle
 
-func newComm(b backend) *Comm { return &Comm{backend: b} }
+func newComm(b backend.Comm) *Comm { return (*Comm)(backend.NewHandle(b)) }
 
-func (c *Comm) valid() bool { return c != nil && c.backend != nil }
+func (c *Comm) backend() backend.Comm { return (*backend.Handle)(c).Comm() }
+
+func (c *Comm) valid() bool { return c.backend() != nil }
 
 // ready checks what every call needs before it can reach the backend.
 func (c *Comm) ready(ctx context.Context) error {
@@ -40,7 +40,7 @@ func (c *Comm) Rank() int {
 	if !c.valid() {
 		return NoRank
 	}
-	return c.backend.Rank()
+	return c.backend().Rank()
 }
 
 // Size returns the number of ranks, or 0 if c is nil.
@@ -48,7 +48,7 @@ func (c *Comm) Size() int {
 	if !c.valid() {
 		return 0
 	}
-	return c.backend.Size()
+	return c.backend().Size()
 }
 
 // Epoch returns the number of the epoch that c belongs to, or 0 if c is nil.
@@ -57,7 +57,7 @@ func (c *Comm) Epoch() int64 {
 	if !c.valid() {
 		return 0
 	}
-	return c.backend.Epoch()
+	return c.backend().Epoch()
 }
 
 // A Member is the process behind a rank.
@@ -75,7 +75,7 @@ func (c *Comm) Members() []Member {
 		return nil
 	}
 	members := make([]Member, 0, c.Size())
-	for _, m := range c.backend.Members() {
+	for _, m := range c.backend().Members() {
 		members = append(members, Member{Name: m.Name, Node: m.Node, Addr: m.Addr})
 	}
 	return members
@@ -93,8 +93,7 @@ func (c *Comm) Close() error {
 	if !c.valid() {
 		return nil
 	}
-	c.order.flush()
-	return c.backend.Close()
+	return c.backend().Close()
 }
 
 // Reform ends the world's epoch and returns the world of the next, which holds
@@ -108,14 +107,7 @@ func (c *Comm) Close() error {
 // job went on without this rank, which the next Reform brings back as a
 // newcomer. [ErrFinished] and [ErrWiped] are final.
 func (c *Comm) Reform(ctx context.Context) (*Comm, error) {
-	return c.reform(ctx, membership.Progress{})
-}
-
-func (c *Comm) reform(ctx context.Context, progress membership.Progress) (*Comm, error) {
-	return c.derive(ctx, func() (backend, error) {
-		c.order.flush()
-		return c.backend.reform(ctx, progress)
-	})
+	return c.derive(ctx, func() (backend.Comm, error) { return c.backend().Reform(ctx, membership.Progress{}) })
 }
 
 // Split returns the communicator of the ranks that pass the same color, ordered
@@ -126,16 +118,16 @@ func (c *Comm) reform(ctx context.Context, progress membership.Progress) (*Comm,
 // open already, all get [ErrInvalidArgument], which breaks nothing. Any other
 // error ends the epoch.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
-	return c.derive(ctx, func() (backend, error) { return c.backend.split(ctx, color, key) })
+	return c.derive(ctx, func() (backend.Comm, error) { return c.backend().Split(ctx, color, key) })
 }
 
 // Dup returns a communicator with the same ranks and topology, whose calls and
 // messages are independent of c's. It blocks and fails as [Comm.Split] does.
 func (c *Comm) Dup(ctx context.Context) (*Comm, error) {
-	return c.derive(ctx, func() (backend, error) { return c.backend.dup(ctx) })
+	return c.derive(ctx, func() (backend.Comm, error) { return c.backend().Dup(ctx) })
 }
 
-func (c *Comm) derive(ctx context.Context, open func() (backend, error)) (*Comm, error) {
+func (c *Comm) derive(ctx context.Context, open func() (backend.Comm, error)) (*Comm, error) {
 	if err := c.ready(ctx); err != nil {
 		return nil, err
 	}

@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/conformance"
 	"github.com/rankmesh/rankmesh/client/meshtest"
+	"github.com/rankmesh/rankmesh/internal/testing/conformance"
 )
 
 func launcher(opts ...meshtest.Option) conformance.Launcher {

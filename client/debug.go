@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"hash/maphash"
 
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 )
 
 // A sendWatch finds out whether the program wrote to a send buffer while a
@@ -35,7 +35,7 @@ func (w sendWatch) verify(outcome error) error {
 	}
 	err := fault.New(ErrAborted, "the send buffer changed while the call was in flight; leave it alone until the Request completes")
 	err.Call, err.Epoch = w.call, w.comm.Epoch()
-	w.comm.backend.Abort(ErrAborted, w.call+": "+err.Detail)
+	w.comm.backend().Abort(ErrAborted, w.call+": "+err.Detail)
 	return err
 }
 
@@ -46,7 +46,7 @@ func (k *call) onlyRead(rank int) []byte {
 		return k.Recv
 	case (k.Kind == colls.Scatter || k.Kind == colls.Scatterv) && rank != k.Root:
 		return nil
-	case view.Overlap(k.Send, k.Recv):
+	case unsafeslice.Overlap(k.Send, k.Recv):
 		return nil
 	}
 	return k.Send

@@ -7,8 +7,8 @@ import (
 	"os"
 
 	"github.com/rankmesh/rankmesh/internal/certs"
-	"github.com/rankmesh/rankmesh/internal/drive"
 	"github.com/rankmesh/rankmesh/internal/settings"
+	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
 // Dial becomes the driver of a rank that `rankmesh serve` runs, and returns its

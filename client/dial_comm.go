@@ -5,12 +5,12 @@ import (
 	"log/slog"
 	"slices"
 
-	"github.com/rankmesh/rankmesh/colls"
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
-	"github.com/rankmesh/rankmesh/internal/drive"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/membership"
-	"github.com/rankmesh/rankmesh/server"
+	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
 // remote is the backend of a served rank.
@@ -89,36 +89,42 @@ func (r *remote) Do(ctx context.Context, call *colls.Call) error {
 	return r.session.Do(ctx, c)
 }
 
-func (r *remote) start(ctx context.Context, call *colls.Call) pending {
+func (r *remote) Start(ctx context.Context, call *colls.Call) backend.Request {
 	c, err := r.prepare(ctx, call)
 	if err != nil {
-		return finished{err}
+		return backend.Completed{Err: err}
 	}
 	r.session.Start(ctx, c)
 	return c
 }
 
-func (r *remote) Send(ctx context.Context, m server.Message) error {
-	if err := r.gaveUp(ctx, "send"); err != nil {
-		return err
+func (r *remote) Post(ctx context.Context, m backend.Message) backend.MessageRequest {
+	c, name := &drive.Call{Request: &pb.DriveRequest{Communicator: r.described.GetHandle()}}, "recv"
+	peer, tag, element, size := int64(m.Peer), int64(m.Tag), drive.ElementType(m.Type), uint64(len(m.Data))
+	if m.Send {
+		c.Request.Call = &pb.DriveRequest_Send_{Send: &pb.DriveRequest_Send{Destination: peer, Tag: tag, Type: element, SendBytes: size}}
+		c.Send, name = drive.Whole(m.Data), "send"
+	} else {
+		c.Request.Call = &pb.DriveRequest_Receive_{Receive: &pb.DriveRequest_Receive{Source: peer, Tag: tag, Type: element, ReceiveBytes: size}}
+		c.Recv = drive.Whole(m.Data)
 	}
-	send := &pb.DriveRequest_Send{Destination: int64(m.Peer), Tag: int64(m.Tag), Type: drive.ElementType(m.Type), SendBytes: uint64(len(m.Data))}
-	return r.do(ctx, &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Send_{Send: send}}, Send: drive.Whole(m.Data), Posted: m.Posted})
+	if err := r.gaveUp(ctx, name); err != nil {
+		return backend.Completed{Err: err}
+	}
+	r.session.Start(ctx, c)
+	return remoteMessage{c, m.Type.Size()}
 }
 
-func (r *remote) Recv(ctx context.Context, m server.Message) (server.Envelope, error) {
-	if err := r.gaveUp(ctx, "recv"); err != nil {
-		return server.Envelope{}, err
-	}
-	receive := &pb.DriveRequest_Receive{Source: int64(m.Peer), Tag: int64(m.Tag), Type: drive.ElementType(m.Type), ReceiveBytes: uint64(len(m.Data))}
-	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Receive_{Receive: receive}}, Recv: drive.Whole(m.Data), Posted: m.Posted}
-	if err := r.do(ctx, c); err != nil {
-		return server.Envelope{}, err
-	}
-	return server.Envelope{Source: int(c.Result.GetSource()), Tag: int(c.Result.GetTag()), Count: int(c.Result.GetDataBytes()) / m.Type.Size()}, nil
+type remoteMessage struct {
+	*drive.Call
+	elementSize int
 }
 
-func (r *remote) derive(ctx context.Context, name string, d *pb.DriveRequest_Derive) (backend, error) {
+func (m remoteMessage) Envelope() backend.Envelope {
+	return backend.Envelope{Source: int(m.Result.GetSource()), Tag: int(m.Result.GetTag()), Count: int(m.Result.GetDataBytes()) / m.elementSize}
+}
+
+func (r *remote) derive(ctx context.Context, name string, d *pb.DriveRequest_Derive) (backend.Comm, error) {
 	if err := r.gaveUp(ctx, name); err != nil {
 		return nil, err
 	}
@@ -134,16 +140,16 @@ func (r *remote) derive(ctx context.Context, name string, d *pb.DriveRequest_Der
 	return child, nil
 }
 
-func (r *remote) split(ctx context.Context, color, key int) (backend, error) {
+func (r *remote) Split(ctx context.Context, color, key int) (backend.Comm, error) {
 	shape := &pb.DriveRequest_Split{Color: int64(color), Key: int64(key)}
 	return r.derive(ctx, "split", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Split{Split: shape}})
 }
 
-func (r *remote) dup(ctx context.Context) (backend, error) {
+func (r *remote) Dup(ctx context.Context) (backend.Comm, error) {
 	return r.derive(ctx, "dup", new(pb.DriveRequest_Derive))
 }
 
-func (r *remote) cart(ctx context.Context, dims []int, periods []bool) (backend, error) {
+func (r *remote) Cart(ctx context.Context, dims []int, periods []bool) (backend.Comm, error) {
 	if _, err := colls.NewCart(r.Rank(), r.Size(), dims, periods); err != nil {
 		return nil, err
 	}
@@ -151,7 +157,7 @@ func (r *remote) cart(ctx context.Context, dims []int, periods []bool) (backend,
 	return r.derive(ctx, "cart", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Cart{Cart: shape}})
 }
 
-func (r *remote) cartSub(ctx context.Context, remain []bool) (backend, error) {
+func (r *remote) CartSub(ctx context.Context, remain []bool) (backend.Comm, error) {
 	if _, _, _, err := r.topology.Sub(remain); err != nil {
 		return nil, err
 	}
@@ -159,7 +165,7 @@ func (r *remote) cartSub(ctx context.Context, remain []bool) (backend, error) {
 	return r.derive(ctx, "cart_sub", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_CartSub{CartSub: shape}})
 }
 
-func (r *remote) graph(ctx context.Context, sources, destinations []int) (backend, error) {
+func (r *remote) Graph(ctx context.Context, sources, destinations []int) (backend.Comm, error) {
 	if _, err := colls.NewGraph(r.Rank(), r.Size(), sources, destinations); err != nil {
 		return nil, err
 	}

@@ -7,9 +7,10 @@ import (
 	"sync/atomic"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
-	"github.com/rankmesh/rankmesh/internal/drive"
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
 // A driver is one session with a served rank, through all its epochs.
@@ -55,7 +56,7 @@ func (d *driver) enter(described *pb.DriveResponse_Communicator) (*remote, error
 	return world, nil
 }
 
-func (r *remote) reform(ctx context.Context, progress membership.Progress) (backend, error) {
+func (r *remote) Reform(ctx context.Context, progress membership.Progress) (backend.Comm, error) {
 	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Reform_{Reform: &pb.DriveRequest_Reform{Progress: drive.StepProgress(progress)}}}}
 	var world *remote
 	err := r.do(ctx, c)

@@ -7,9 +7,7 @@ import (
 	"log"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/bridge"
 	"github.com/rankmesh/rankmesh/membership"
-	"github.com/rankmesh/rankmesh/server"
 )
 
 // onRanks stands in for "rankmesh run -n N": it calls f on each of n ranks.
@@ -18,9 +16,9 @@ func onRanks(n int, f func(context.Context, *client.Comm) error) {
 	ctx, memory, results := context.Background(), membership.NewMemory(), make(chan error)
 	for i := range n {
 		go func() {
-			world, err := server.Join(ctx, server.Config{Job: "example", Size: n, Name: fmt.Sprint("rank-", i), Memory: memory})
+			world, err := client.Join(ctx, client.Config{Job: "example", Size: n, Name: fmt.Sprint("rank-", i), Memory: memory})
 			if err == nil {
-				err = errors.Join(f(ctx, bridge.Wrap(world)), world.Close())
+				err = errors.Join(f(ctx, world), world.Close())
 			}
 			results <- err
 		}()

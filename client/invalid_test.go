@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/conformance"
 	"github.com/rankmesh/rankmesh/client/meshtest"
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/testing/conformance"
 )
 
 func second[T any](_ T, err error) error { return err }

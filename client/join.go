@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/settings"
 	"github.com/rankmesh/rankmesh/server"
@@ -22,14 +23,18 @@ func Join(ctx context.Context, cfg Config) (*Comm, error) {
 	if ctx == nil {
 		return nil, errNilContext()
 	}
-	if new(settings.Reader).Get("TARGET") != "" {
+	if cfg.Memory == nil && new(settings.Reader).Get("TARGET") != "" {
 		return dialer{tls: cfg.TLS, tokenFile: cfg.TokenFile, logger: cfg.Logger, debug: cfg.Debug}.dial(ctx, "")
 	}
-	world, err := server.Join(ctx, cfg.server())
+	rank, err := server.Open(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
-	return newComm(local{world}), nil
+	world, err := backend.JoinOrClose(ctx, rank)
+	if err != nil {
+		return nil, err
+	}
+	return newComm(world), nil
 }
 
 func errNilContext() error {

@@ -4,10 +4,10 @@ import (
 	"context"
 	"math"
 
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/internal/view"
-	"github.com/rankmesh/rankmesh/server"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 )
 
 const (
@@ -41,8 +41,7 @@ func Send[T any](ctx context.Context, c *Comm, buf []T, dest, tag int) error {
 	if err != nil {
 		return err
 	}
-	_, err = c.transfer(ctx, m)
-	return err
+	return c.post(ctx, m).Wait()
 }
 
 // ISend starts [Send] and returns at once. The call uses ctx and buf until the
@@ -50,7 +49,7 @@ func Send[T any](ctx context.Context, c *Comm, buf []T, dest, tag int) error {
 func ISend[T any](ctx context.Context, c *Comm, buf []T, dest, tag int) *Request {
 	m, err := newMessage(ctx, c, outgoing, buf, dest, tag)
 	if err != nil {
-		return &Request{pending: finished{err}}
+		return &Request{pending: backend.Completed{Err: err}}
 	}
 	return c.startTransfer(ctx, m)
 }
@@ -67,7 +66,7 @@ func Recv[T any](ctx context.Context, c *Comm, buf []T, source, tag int) (Envelo
 	if err != nil {
 		return Envelope{}, err
 	}
-	return c.transfer(ctx, m)
+	return envelopeOf(c.post(ctx, m))
 }
 
 // IRecv starts [Recv] and returns at once. The call uses ctx and buf until the
@@ -77,7 +76,7 @@ func Recv[T any](ctx context.Context, c *Comm, buf []T, source, tag int) (Envelo
 func IRecv[T any](ctx context.Context, c *Comm, buf []T, source, tag int) *Request {
 	m, err := newMessage(ctx, c, incoming, buf, source, tag)
 	if err != nil {
-		return &Request{pending: finished{err}}
+		return &Request{pending: backend.Completed{Err: err}}
 	}
 	return c.startTransfer(ctx, m)
 }
@@ -97,11 +96,11 @@ func Sendrecv[T any](ctx context.Context, c *Comm, send []T, dest, sendTag int, 
 	if err != nil {
 		return Envelope{}, err
 	}
-	if view.Overlap(out.data, in.data) {
+	if unsafeslice.Overlap(out.Data, in.Data) {
 		return Envelope{}, fault.Invalid("send and recv overlap, and Sendrecv does not work in place; pass separate slices")
 	}
 	sending := c.startTransfer(ctx, out)
-	envelope, err := c.transfer(ctx, in)
+	envelope, err := envelopeOf(c.post(ctx, in))
 	if sendErr := sending.Wait(); err == nil && sendErr != nil {
 		return Envelope{}, sendErr
 	}
@@ -115,85 +114,54 @@ const (
 	incoming direction = true
 )
 
-// A message is a send or a receive whose arguments were accepted.
-type message struct {
-	direction direction
-	peer, tag int
-	element   colls.Type
-	data      []byte
-}
-
-func newMessage[T any](ctx context.Context, c *Comm, d direction, buf []T, peer, tag int) (message, error) {
+func newMessage[T any](ctx context.Context, c *Comm, d direction, buf []T, peer, tag int) (backend.Message, error) {
 	element, err := colls.TypeOf[T]()
 	if err != nil {
-		return message{}, err
+		return backend.Message{}, err
 	}
 	if err := c.ready(ctx); err != nil {
-		return message{}, err
+		return backend.Message{}, err
 	}
 	if (tag < 0 || tag > math.MaxInt32) && (d == outgoing || tag != AnyTag) {
-		return message{}, fault.Invalid("the tag is %d; use 0 to %d, or AnyTag to receive", tag, math.MaxInt32)
+		return backend.Message{}, fault.Invalid("the tag is %d; use 0 to %d, or AnyTag to receive", tag, math.MaxInt32)
 	}
 	switch {
 	case peer == NoRank, peer == AnySource && d == incoming:
 	case d == incoming:
-		err = c.checkRank("source", peer)
+		err = colls.CheckRank("source", peer, c.Size())
 	default:
-		err = c.checkRank("dest", peer)
+		err = colls.CheckRank("dest", peer, c.Size())
 	}
-	return message{direction: d, peer: peer, tag: tag, element: element, data: view.Bytes(buf)}, err
+	return backend.Message{Send: d == outgoing, Peer: peer, Tag: tag, Type: element, Data: unsafeslice.Bytes(buf)}, err
 }
 
-func (c *Comm) checkRank(role string, rank int) error {
-	if size := c.Size(); rank < 0 || rank >= size {
-		return fault.Invalid("%s %d is not in a communicator of %d ranks; use 0 to %d", role, rank, size, size-1)
+func (c *Comm) startTransfer(ctx context.Context, m backend.Message) *Request {
+	if !m.Send || !c.backend().Debug() {
+		return &Request{pending: c.post(ctx, m)}
 	}
-	return nil
+	watch := watchSend(c, "send", "", m.Data)
+	started := c.post(ctx, m)
+	return &Request{pending: spawn(func() error { return watch.verify(started.Wait()) })}
 }
 
-func (c *Comm) startTransfer(ctx context.Context, m message) *Request {
-	var watch *sendWatch
-	if m.direction == outgoing && c.backend.Debug() {
-		watch = new(watchSend(c, "send", "", m.data))
-	}
-	r, t := new(Request), c.order.enter(m)
-	r.pending = spawn(func() (err error) {
-		if r.envelope, err = c.takeTurn(ctx, t); watch != nil {
-			return watch.verify(err)
-		}
-		return err
-	})
-	return r
-}
-
-// transfer makes a blocking send or receive, which needs a turn only if others
-// are still on their way to the backend.
-func (c *Comm) transfer(ctx context.Context, m message) (Envelope, error) {
-	if c.order.idle() {
-		return c.post(ctx, m, nil)
-	}
-	return c.takeTurn(ctx, c.order.enter(m))
-}
-
-func (c *Comm) takeTurn(ctx context.Context, t *turn) (Envelope, error) {
-	leave := func() { c.order.leave(t) }
-	defer leave()
-	t.wait(ctx)
-	return c.post(ctx, t.message, leave)
-}
-
-func (c *Comm) post(ctx context.Context, m message, posted func()) (Envelope, error) {
-	args := server.Message{Peer: m.peer, Tag: m.tag, Type: m.element, Data: m.data, Posted: posted}
+func (c *Comm) post(ctx context.Context, m backend.Message) backend.MessageRequest {
 	switch {
-	case m.peer == NoRank && m.direction == incoming:
-		return Envelope{Source: NoRank, Tag: AnyTag}, nil
-	case m.peer == NoRank:
-		return Envelope{}, nil
-	case m.direction == outgoing:
-		return Envelope{}, c.backend.Send(ctx, args)
-	case m.peer == AnySource:
-		args.Peer = server.Any
+	case m.Peer == NoRank && m.Send:
+		return backend.Completed{}
+	case m.Peer == NoRank:
+		return backend.Completed{Received: backend.Envelope{Source: NoRank, Tag: AnyTag}}
+	case m.Peer == AnySource:
+		m.Peer = backend.Any
 	}
-	e, err := c.backend.Recv(ctx, args)
-	return Envelope{Source: e.Source, Tag: e.Tag, Count: e.Count}, err
+	return c.backend().Post(ctx, m)
+}
+
+// envelopeOf waits for a call, and describes the message that it took, if any.
+func envelopeOf(r backend.Request) (Envelope, error) {
+	m, ok := r.(backend.MessageRequest)
+	if err := r.Wait(); err != nil || !ok {
+		return Envelope{}, err
+	}
+	e := m.Envelope()
+	return Envelope{Source: e.Source, Tag: e.Tag, Count: e.Count}, nil
 }

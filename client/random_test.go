@@ -10,8 +10,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/conformance"
 	"github.com/rankmesh/rankmesh/client/meshtest"
+	"github.com/rankmesh/rankmesh/internal/testing/conformance"
 )
 
 // A program is the calls of one communicator.

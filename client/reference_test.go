@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/conformance"
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/testing/conformance"
 )
 
 // A trial is one collective call on all ranks, with random data and the results

@@ -1,26 +1,20 @@
 package client
 
-import "github.com/rankmesh/rankmesh/internal/fault"
+import (
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
 
 // A Request is a nonblocking call. The call makes progress whether or not
 // anyone waits for it, and owns its buffers until it completes. To give it up,
 // cancel the context that it was started with, which ends the epoch, and then
 // wait. A call with a bad argument returns a Request that has already failed.
 // A Request is safe for concurrent use.
-type Request struct {
-	pending  pending
-	envelope Envelope // written before pending completes
-}
+type Request struct{ pending backend.Request }
 
-// pending is a call in flight. Wait may be called many times.
-type pending interface {
-	Wait() error
-	Done() <-chan struct{}
-}
-
-func (r *Request) call() pending {
+func (r *Request) call() backend.Request {
 	if r == nil || r.pending == nil {
-		return finished{fault.Invalid("the request is nil or zero; use one that a nonblocking call returned")}
+		return backend.Completed{Err: fault.Invalid("the request is nil or zero; use one that a nonblocking call returned")}
 	}
 	return r.pending
 }
@@ -46,12 +40,7 @@ func (r *Request) Test() (done bool, err error) {
 
 // Envelope waits for an [IRecv] and describes the message that it took. For any
 // other call the Envelope is zero.
-func (r *Request) Envelope() (Envelope, error) {
-	if err := r.Wait(); err != nil {
-		return Envelope{}, err
-	}
-	return r.envelope, nil
-}
+func (r *Request) Envelope() (Envelope, error) { return envelopeOf(r.call()) }
 
 // WaitAll blocks until all the calls are complete, even if some fail, so that
 // all their buffers are free again. It returns the first error in the list.
@@ -64,18 +53,6 @@ func WaitAll(requests ...*Request) error {
 	}
 	return first
 }
-
-// finished is a call that was over before it began.
-type finished struct{ err error }
-
-var alreadyDone = func() <-chan struct{} {
-	done := make(chan struct{})
-	close(done)
-	return done
-}()
-
-func (f finished) Wait() error           { return f.err }
-func (f finished) Done() <-chan struct{} { return alreadyDone }
 
 // A task is a call that runs on a goroutine of its own.
 type task struct {

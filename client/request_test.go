@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/conformance"
 	"github.com/rankmesh/rankmesh/client/meshtest"
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/testing/conformance"
 )
 
 // await waits outside the mesh for another rank to close a channel.

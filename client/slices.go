@@ -5,9 +5,9 @@ import (
 	"math"
 	"slices"
 
-	"github.com/rankmesh/rankmesh/colls"
-	"github.com/rankmesh/rankmesh/internal/algo"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/plan/algo"
 )
 
 // AllgatherSlices returns every rank's send, in rank order. The lengths may
@@ -91,7 +91,7 @@ func BcastBytes(ctx context.Context, c *Comm, data []byte, root int, opts ...Opt
 	if err != nil {
 		return nil, err
 	}
-	if err := c.checkRank("root", root); err != nil {
+	if err := colls.CheckRank("root", root, c.Size()); err != nil {
 		return nil, err
 	}
 	if c.Rank() != root {

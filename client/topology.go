@@ -4,7 +4,8 @@ import (
 	"context"
 	"slices"
 
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
 )
 
 // DimsCreate chooses the shape of a grid of the given number of ranks. It
@@ -19,7 +20,7 @@ func DimsCreate(nodes int, dims []int) ([]int, error) { return colls.DimsCreate(
 // It blocks and fails as [Comm.Split] does. A shape that does not fit gives
 // [ErrInvalidArgument], and ranks that differ in it get [ErrMismatch].
 func (c *Comm) Cart(ctx context.Context, dims []int, periods []bool) (*Comm, error) {
-	return c.derive(ctx, func() (backend, error) { return c.backend.cart(ctx, dims, periods) })
+	return c.derive(ctx, func() (backend.Comm, error) { return c.backend().Cart(ctx, dims, periods) })
 }
 
 // CartSub cuts a grid into grids of the dimensions marked in remain, such as
@@ -29,7 +30,7 @@ func (c *Comm) Cart(ctx context.Context, dims []int, periods []bool) (*Comm, err
 // not have one entry per dimension, it gives [ErrInvalidArgument]. Ranks that
 // differ in remain get [ErrMismatch].
 func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
-	return c.derive(ctx, func() (backend, error) { return c.backend.cartSub(ctx, remain) })
+	return c.derive(ctx, func() (backend.Comm, error) { return c.backend().CartSub(ctx, remain) })
 }
 
 // Graph returns a communicator whose ranks form a directed graph, with the
@@ -41,14 +42,14 @@ func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
 // [ErrInvalidArgument], and an edge that only one of two ranks lists gives
 // [ErrMismatch].
 func (c *Comm) Graph(ctx context.Context, sources, destinations []int) (*Comm, error) {
-	return c.derive(ctx, func() (backend, error) { return c.backend.graph(ctx, sources, destinations) })
+	return c.derive(ctx, func() (backend.Comm, error) { return c.backend().Graph(ctx, sources, destinations) })
 }
 
 func (c *Comm) topology() *colls.Topology {
 	if !c.valid() {
 		return nil
 	}
-	return c.backend.Topology()
+	return c.backend().Topology()
 }
 
 // CartCoords returns a rank's coordinates on the grid. Like [Comm.CartRank] and

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 // reserve listens on a free port of 127.0.0.1. The same port of 127.0.0.2,

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 func TestAHostNameThatResolvesToLoopback(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 // oneModel checks that so many ranks ended with the same model, and returns its accuracy.

@@ -7,30 +7,31 @@ import (
 	"sync"
 	"time"
 
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/plan"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/exec"
-	"github.com/rankmesh/rankmesh/server/internal/ledger"
 )
 
 // A job is a call whose arguments have been accepted.
 type job struct {
 	task                 plan.Task
-	descriptor           ledger.Descriptor
+	descriptor           calllog.Descriptor
 	elementSize          int
 	sendBytes, recvBytes int
 }
 
 var jobs = sync.Pool{New: func() any { return new(job) }}
 
-func (c *Comm) prepare(call *colls.Call) (*job, error) {
+func (c *comm) prepare(call *colls.Call) (*job, error) {
 	j := jobs.Get().(*job)
 	if err := c.planner.Prepare(call, &j.task); err != nil {
 		j.free()
 		return nil, err
 	}
-	j.descriptor = ledger.Descriptor{
+	j.descriptor = calllog.Descriptor{
 		Collective: call.Kind.String(), Type: call.Type.String(), Op: call.Op.String(), Root: int64(call.Root),
 		Count: j.task.Count, CountsHash: j.task.CountsHash, Label: call.Label, Algorithm: j.task.Algorithm,
 	}
@@ -43,23 +44,23 @@ func (j *job) free() {
 	jobs.Put(j)
 }
 
-// A Request is a call that runs in the background.
-type Request struct {
+// A request is a call that runs in the background.
+type request struct {
 	done chan struct{}
 	seq  uint64
 	err  error
 }
 
 // Wait blocks until the call is over, and returns its error.
-func (r *Request) Wait() error {
+func (r *request) Wait() error {
 	<-r.done
 	return r.err
 }
 
 // Done is closed once the call is over.
-func (r *Request) Done() <-chan struct{} { return r.done }
+func (r *request) Done() <-chan struct{} { return r.done }
 
-func (r *Request) finish(err error) *Request {
+func (r *request) finish(err error) *request {
 	r.err = err
 	close(r.done)
 	return r
@@ -68,13 +69,13 @@ func (r *Request) finish(err error) *Request {
 // Do runs a collective after those already started, and blocks until this
 // rank's part is done. It keeps nothing of call. A bad argument breaks nothing;
 // a failure after the call has begun ends the epoch.
-func (c *Comm) Do(ctx context.Context, call *colls.Call) error {
+func (c *comm) Do(ctx context.Context, call *colls.Call) error {
 	_, err := c.do(ctx, call)
 	return err
 }
 
 // do also returns the call's number.
-func (c *Comm) do(ctx context.Context, call *colls.Call) (uint64, error) {
+func (c *comm) do(ctx context.Context, call *colls.Call) (uint64, error) {
 	j, err := c.prepare(call)
 	if err != nil {
 		return 0, err
@@ -90,18 +91,18 @@ func (c *Comm) do(ctx context.Context, call *colls.Call) (uint64, error) {
 
 // Start gives a collective its place in the order and returns. ctx and the
 // buffers are in use until the request is done; the rest of call is not.
-func (c *Comm) Start(ctx context.Context, call *colls.Call) *Request {
+func (c *comm) Start(ctx context.Context, call *colls.Call) backend.Request {
 	j, err := c.prepare(call)
 	if err != nil {
-		return (&Request{done: make(chan struct{})}).finish(err)
+		return backend.Completed{Err: err}
 	}
 	return c.enqueue(ctx, j)
 }
 
-func (c *Comm) enqueue(ctx context.Context, j *job) *Request {
-	r := &Request{done: make(chan struct{})}
+func (c *comm) enqueue(ctx context.Context, j *job) *request {
+	r := &request{done: make(chan struct{})}
 	// The calls ahead may wait for ever, so a cancellation must not queue.
-	title := ledger.Descriptor{Collective: j.descriptor.Collective, Label: j.descriptor.Label}
+	title := calllog.Descriptor{Collective: j.descriptor.Collective, Label: j.descriptor.Label}
 	stop := func() bool { return true }
 	over := ctx.Err() != nil
 	if !over {
@@ -124,13 +125,13 @@ func (c *Comm) enqueue(ctx context.Context, j *job) *Request {
 	return r
 }
 
-func (c *Comm) cancelled(ctx context.Context, title string) {
+func (c *comm) cancelled(ctx context.Context, title string) {
 	e := c.epoch
 	_ = e.mesh.Fail(fault.ErrAborted, e.Rank, "%s gave up on %s: %v", e.mesh.Who(e.Rank), title, context.Cause(ctx))
 }
 
 // run makes the call. It has the queue to itself.
-func (c *Comm) run(ctx context.Context, j *job) (seq uint64, err error) {
+func (c *comm) run(ctx context.Context, j *job) (seq uint64, err error) {
 	start := time.Now()
 	header := c.channel.Begin(&j.descriptor, start)
 	watch := c.watch(ctx, j, header.Seq)
@@ -150,7 +151,7 @@ func (c *Comm) run(ctx context.Context, j *job) (seq uint64, err error) {
 }
 
 // fail ends the epoch, takes the caller's buffers back, and words the error.
-func (c *Comm) fail(ctx context.Context, j *job, seq uint64, err error) error {
+func (c *comm) fail(ctx context.Context, j *job, seq uint64, err error) error {
 	e, title := c.epoch, j.descriptor.Title(seq)
 	me := e.mesh.Who(e.Rank)
 	waiting := c.channel.Waiting()
@@ -179,7 +180,7 @@ func (c *Comm) fail(ctx context.Context, j *job, seq uint64, err error) error {
 
 // report returns the epoch's failure as one call's error. The rank that gave
 // up gets its context's error, and hears whom it was waiting for.
-func (c *Comm) report(ctx context.Context, title, waiting string) error {
+func (c *comm) report(ctx context.Context, title, waiting string) error {
 	e := c.epoch
 	e.reported.Store(true)
 	var first *fault.Error

@@ -6,21 +6,21 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/rankmesh/rankmesh/colls"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 	"github.com/rankmesh/rankmesh/server/internal/exec"
 	"github.com/rankmesh/rankmesh/server/internal/link"
-	"github.com/rankmesh/rankmesh/server/internal/post"
+	"github.com/rankmesh/rankmesh/server/internal/p2p"
 )
 
 // A communicator's ID is even and names the channel of its collectives. The
 // next number is the channel of its messages.
 const worldID = 0
 
-// A Comm is an ordered group of the ranks of one epoch. It is safe for
+// A comm is an ordered group of the ranks of one epoch. It is safe for
 // concurrent use; its collectives run one after the other.
-type Comm struct {
+type comm struct {
 	epoch    *epoch
 	id       uint64
 	rank     int
@@ -33,23 +33,23 @@ type Comm struct {
 	queue    queue
 
 	mail   *link.Channel
-	office *post.Office
+	office *p2p.Office
 
 	closeOnce sync.Once
 }
 
-func (e *epoch) newComm(id uint64, members []int, topology *colls.Topology) *Comm {
-	c := &Comm{epoch: e, id: id, rank: slices.Index(members, e.Rank), members: members, topology: topology}
+func (e *epoch) newComm(id uint64, members []int, topology *colls.Topology) *comm {
+	c := &comm{epoch: e, id: id, rank: slices.Index(members, e.Rank), members: members, topology: topology}
 	chunkSize := e.rank.cfg.ChunkSize
 	c.planner = colls.NewPlanner(colls.Place{Rank: c.rank, Size: len(members), Nodes: c.nodes(), Topology: topology}, e.rank.rules, chunkSize)
 	c.channel, c.mail = e.mesh.Open(id), e.mesh.Open(id+1)
 	c.executor = exec.New(&ports{c.channel, members, make([]chunk.Port, len(members))}, len(members), chunkSize)
-	c.office = post.New(e.mesh, c.mail, e.Rank, members, chunkSize)
+	c.office = p2p.New(e.mesh, c.mail, e.Rank, members, chunkSize)
 	return c
 }
 
 // nodes numbers the members' nodes in order of appearance.
-func (c *Comm) nodes() []int {
+func (c *comm) nodes() []int {
 	numbers := map[string]int{}
 	nodes := make([]int, len(c.members))
 	for i, m := range c.Members() {
@@ -79,24 +79,24 @@ func (p *ports) Err(ctx context.Context) error { return p.channel.Err(ctx) }
 
 // stop refuses new calls, and returns channels that close as those in progress
 // end.
-func (c *Comm) stop(reason error) []<-chan struct{} {
+func (c *comm) stop(reason error) []<-chan struct{} {
 	return []<-chan struct{}{c.queue.close(reason), c.office.Close(reason)}
 }
 
 // Rank returns this process's rank in the communicator.
-func (c *Comm) Rank() int { return c.rank }
+func (c *comm) Rank() int { return c.rank }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return len(c.members) }
+func (c *comm) Size() int { return len(c.members) }
 
 // Epoch returns the number of the epoch that the communicator belongs to.
-func (c *Comm) Epoch() int64 { return c.epoch.Number }
+func (c *comm) Epoch() int64 { return c.epoch.Number }
 
 // IsWorld reports whether the communicator came from Join or Reform.
-func (c *Comm) IsWorld() bool { return c.id == worldID }
+func (c *comm) IsWorld() bool { return c.id == worldID }
 
 // Members returns the members in rank order.
-func (c *Comm) Members() []membership.Member {
+func (c *comm) Members() []membership.Member {
 	members := make([]membership.Member, len(c.members))
 	for i, rank := range c.members {
 		members[i] = c.epoch.Members[rank]
@@ -105,10 +105,10 @@ func (c *Comm) Members() []membership.Member {
 }
 
 // Topology returns the grid or graph, or nil.
-func (c *Comm) Topology() *colls.Topology { return c.topology }
+func (c *comm) Topology() *colls.Topology { return c.topology }
 
 // Logger returns the rank's logger.
-func (c *Comm) Logger() *slog.Logger { return c.epoch.rank.cfg.Logger }
+func (c *comm) Logger() *slog.Logger { return c.epoch.rank.cfg.Logger }
 
 // Debug reports whether the costly checks are on.
-func (c *Comm) Debug() bool { return c.epoch.rank.cfg.Debug }
+func (c *comm) Debug() bool { return c.epoch.rank.cfg.Debug }

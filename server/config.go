@@ -9,13 +9,14 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/rankmesh/rankmesh/internal/certs"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/settings"
-	"github.com/rankmesh/rankmesh/membership"
 )
 
 // Config describes one rank. A zero field is read from the variable named
-// beside it; docs/configuration.md has the accepted forms. With nothing set at
-// all the rank is a world of one and needs no etcd.
+// beside it, so the zero Config suits `rankmesh run` and the Helm chart;
+// docs/configuration.md has the accepted forms. With nothing set at all the
+// rank is a world of one and needs no etcd.
 type Config struct {
 	Job     string   // RANKMESH_JOB
 	Etcd    []string // RANKMESH_ETCD, comma-separated
@@ -39,18 +40,19 @@ type Config struct {
 	EtcdPasswordFile string // RANKMESH_ETCD_PASSWORD_FILE
 	EtcdTLS          TLS    // RANKMESH_ETCD_TLS_*
 	TLS              TLS    // RANKMESH_TLS_*: mutual TLS on Listen and to other ranks
-	TokenFile        string // RANKMESH_TOKEN_FILE: a token that drivers may show instead of a certificate
+	TokenFile        string // RANKMESH_TOKEN_FILE: under TLS, a token that drivers and inspection may show instead of a certificate
 
 	HealthListen  string // RANKMESH_HEALTH_LISTEN: a plaintext port for probes
 	MetricsListen string // RANKMESH_METRICS_LISTEN: serves /metrics over HTTP
 
-	// Debug (RANKMESH_DEBUG) turns on costly checks of how buffers are used.
+	// Debug (RANKMESH_DEBUG) logs everything, and checks at some cost that no
+	// send buffer changes while a nonblocking call owns it.
 	Debug bool
 	// Logger defaults to warnings on standard error, or everything under Debug.
 	Logger *slog.Logger
 	// Metrics is given the rank's metrics until it closes.
 	Metrics prometheus.Registerer
-	// Tracer makes a span for every call.
+	// Tracer makes a span for every call, as a child of the span in its context.
 	Tracer trace.Tracer
 	// Hooks see every call begin and end.
 	Hooks []Hook

@@ -14,10 +14,10 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/rankmesh/rankmesh/internal/certs"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/plan"
 	"github.com/rankmesh/rankmesh/internal/settings"
-	"github.com/rankmesh/rankmesh/membership"
-	"github.com/rankmesh/rankmesh/server/internal/rpc"
+	"github.com/rankmesh/rankmesh/server/internal/listener"
 	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
@@ -174,12 +174,12 @@ func (c *Config) checkRanges(r *settings.Reader) {
 }
 
 // host binds the rank's ports and registers Services.
-func (c Config) host(wrap func(credentials.TransportCredentials) credentials.TransportCredentials, tuning []grpc.ServerOption) (*rpc.Host, error) {
-	h, err := rpc.Listen(rpc.Options{
+func (c Config) host(wrap func(credentials.TransportCredentials) credentials.TransportCredentials, tuning []grpc.ServerOption) (*listener.Host, error) {
+	h, err := listener.Listen(listener.Options{
 		Listen: c.Listen, Socket: c.Socket, HealthListen: c.HealthListen,
 		MetricsListen: c.MetricsListen, Registerer: c.Metrics,
 		TLS: c.certs, TokenFile: c.TokenFile,
-		Wrap: wrap, Tuning: tuning, Limits: rpc.LimitsFor(c.Size), Logger: c.Logger,
+		Wrap: wrap, Tuning: tuning, Limits: listener.LimitsFor(c.Size), Logger: c.Logger,
 	})
 	if err == nil && c.Services != nil {
 		c.Services(h.Registrar())

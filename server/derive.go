@@ -8,9 +8,10 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 )
 
 // maxComms bounds the communicators that a rank has open in one epoch.
@@ -25,17 +26,17 @@ type bid struct {
 
 // Split groups the ranks by color, in the order of their keys and then their
 // ranks. A negative color joins no group and gets nil.
-func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
+func (c *comm) Split(ctx context.Context, color, key int) (backend.Comm, error) {
 	return c.derive(ctx, "split", bid{Color: int64(color), Key: int64(key)}, nil)
 }
 
 // Dup returns the same group and topology, with an order of calls of its own.
-func (c *Comm) Dup(ctx context.Context) (*Comm, error) {
+func (c *comm) Dup(ctx context.Context) (backend.Comm, error) {
 	return c.derive(ctx, "dup", bid{}, c.topology)
 }
 
 // Cart lays the ranks out on a grid.
-func (c *Comm) Cart(ctx context.Context, dims []int, periods []bool) (*Comm, error) {
+func (c *comm) Cart(ctx context.Context, dims []int, periods []bool) (backend.Comm, error) {
 	grid, err := colls.NewCart(c.rank, c.Size(), dims, periods)
 	if err != nil {
 		return nil, err
@@ -44,7 +45,7 @@ func (c *Comm) Cart(ctx context.Context, dims []int, periods []bool) (*Comm, err
 }
 
 // CartSub splits a grid into the slices that keep the dimensions in remain.
-func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
+func (c *comm) CartSub(ctx context.Context, remain []bool) (backend.Comm, error) {
 	color, dims, periods, err := c.topology.Sub(remain)
 	if err != nil {
 		return nil, err
@@ -67,7 +68,7 @@ func (c *Comm) CartSub(ctx context.Context, remain []bool) (*Comm, error) {
 }
 
 // Graph gives each rank the neighbours that it receives from and sends to.
-func (c *Comm) Graph(ctx context.Context, sources, destinations []int) (*Comm, error) {
+func (c *comm) Graph(ctx context.Context, sources, destinations []int) (backend.Comm, error) {
 	graph, err := colls.NewGraph(c.rank, c.Size(), sources, destinations)
 	if err != nil {
 		return nil, err
@@ -83,12 +84,12 @@ func (c *Comm) Graph(ctx context.Context, sources, destinations []int) (*Comm, e
 }
 
 func hashOf(values ...uint64) uint64 {
-	sum := sha256.Sum256(view.Bytes(values))
+	sum := sha256.Sum256(unsafeslice.Bytes(values))
 	return binary.LittleEndian.Uint64(sum[:])
 }
 
 // derive makes a child. The label holds the arguments that all must agree on.
-func (c *Comm) derive(ctx context.Context, label string, mine bid, topology *colls.Topology) (*Comm, error) {
+func (c *comm) derive(ctx context.Context, label string, mine bid, topology *colls.Topology) (backend.Comm, error) {
 	e := c.epoch
 	if len(label) > 200 {
 		label = fmt.Sprintf("%.100s… %x", label, sha256.Sum256([]byte(label)))
@@ -134,7 +135,7 @@ func (c *Comm) derive(ctx context.Context, label string, mine bid, topology *col
 }
 
 // findStrayEdge fails the epoch, naming an edge that only one of its ends lists.
-func (c *Comm) findStrayEdge(ctx context.Context, graph *colls.Topology) error {
+func (c *comm) findStrayEdge(ctx context.Context, graph *colls.Topology) error {
 	out, in, listed := make([]int64, c.Size()), make([]int64, c.Size()), make([]int64, c.Size())
 	for _, to := range graph.Destinations() {
 		out[to]++
@@ -157,10 +158,10 @@ func (c *Comm) findStrayEdge(ctx context.Context, graph *colls.Topology) error {
 	return cmp.Or(c.Do(ctx, &colls.Call{Kind: colls.Barrier, Label: "graph"}), error(fault.New(fault.ErrMismatch, "the graph's edges do not pair up")))
 }
 
-func exchangeAll[T any](ctx context.Context, c *Comm, kind colls.Kind, label string, send, recv []T) (seq uint64, err error) {
+func exchangeAll[T any](ctx context.Context, c *comm, kind colls.Kind, label string, send, recv []T) (seq uint64, err error) {
 	t, err := colls.TypeOf[T]()
 	if err != nil {
 		return 0, err
 	}
-	return c.do(ctx, &colls.Call{Kind: kind, Type: t, Send: view.Bytes(send), Recv: view.Bytes(recv), Label: label})
+	return c.do(ctx, &colls.Call{Kind: kind, Type: t, Send: unsafeslice.Bytes(send), Recv: unsafeslice.Bytes(recv), Label: label})
 }

@@ -11,28 +11,29 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/server/internal/link"
 )
 
 // An epoch is one fixed set of members, with their links and communicators.
 type epoch struct {
 	*membership.Epoch
-	rank  *Rank
+	rank  *localRank
 	mesh  *link.Mesh
-	world *Comm
+	world *comm
 
 	// reported is set once a call has returned the epoch's failure.
 	reported atomic.Bool
 
 	mu     sync.Mutex
-	comms  map[uint64]*Comm
+	comms  map[uint64]*comm
 	ending error // what new calls get once Reform or Close has begun
 }
 
-func newEpoch(r *Rank, record *membership.Epoch) *epoch {
-	e := &epoch{Epoch: record, rank: r, comms: map[uint64]*Comm{}}
+func newEpoch(r *localRank, record *membership.Epoch) *epoch {
+	e := &epoch{Epoch: record, rank: r, comms: map[uint64]*comm{}}
 	e.mesh = link.New(link.Config{
 		Run: record.Run, Epoch: record.Number, Secret: record.Secret, Members: record.Members, Rank: record.Rank,
 		Timeout: r.cfg.FailureTimeout, Credentials: r.dialling, Power: r.power, Logger: r.cfg.Logger,
@@ -52,7 +53,7 @@ func newEpoch(r *Rank, record *membership.Epoch) *epoch {
 }
 
 // solitary returns an epoch of a world of one, which needs nobody's consent.
-func (r *Rank) solitary(number int64, progress membership.Progress) *membership.Epoch {
+func (r *localRank) solitary(number int64, progress membership.Progress) *membership.Epoch {
 	e := &membership.Epoch{Number: number, Members: []membership.Member{r.self}}
 	if progress.HasState {
 		e.Verdict = membership.Verdict{Applied: progress.Applied, Holders: 1, HasState: true}
@@ -64,10 +65,10 @@ func (r *Rank) solitary(number int64, progress membership.Progress) *membership.
 }
 
 // open returns the communicators that are not closed, the world first.
-func (e *epoch) open() []*Comm {
+func (e *epoch) open() []*comm {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return slices.SortedFunc(maps.Values(e.comms), func(a, b *Comm) int { return cmp.Compare(a.id, b.id) })
+	return slices.SortedFunc(maps.Values(e.comms), func(a, b *comm) int { return cmp.Compare(a.id, b.id) })
 }
 
 // stop refuses new calls on all communicators, and returns channels that close
@@ -116,7 +117,7 @@ func (e *epoch) leave() error {
 // Reform returns the world of the next epoch, with the survivors and any
 // newcomers. It first waits for the calls in progress. If it fails, c stays the
 // current world: Reform may be called on it again, and Close must be.
-func (c *Comm) Reform(ctx context.Context, progress membership.Progress) (*Comm, error) {
+func (c *comm) Reform(ctx context.Context, progress membership.Progress) (backend.Comm, error) {
 	if !c.IsWorld() {
 		return nil, fault.Invalid("Reform needs the world, from Join or Reform, and this communicator was derived from one")
 	}
@@ -138,17 +139,17 @@ func (c *Comm) Reform(ctx context.Context, progress membership.Progress) (*Comm,
 }
 
 // Verdict returns what was decided about the last step when the epoch opened.
-func (c *Comm) Verdict() membership.Verdict { return c.epoch.Verdict }
+func (c *comm) Verdict() membership.Verdict { return c.epoch.Verdict }
 
 // Wanted reports, without I/O, whether a newcomer waits or a member has asked
 // to reform.
-func (c *Comm) Wanted() bool {
+func (c *comm) Wanted() bool {
 	s := c.epoch.rank.session
 	return s != nil && s.Wanted()
 }
 
 // Finish records that the run is complete.
-func (c *Comm) Finish(ctx context.Context, progress membership.Progress) error {
+func (c *comm) Finish(ctx context.Context, progress membership.Progress) error {
 	if s := c.epoch.rank.session; s != nil {
 		return s.Finish(ctx, progress)
 	}
@@ -157,20 +158,20 @@ func (c *Comm) Finish(ctx context.Context, progress membership.Progress) error {
 
 // Abort ends the epoch for everyone and blames this rank. The class is
 // package client's ErrPeerLost or ErrAborted.
-func (c *Comm) Abort(class error, reason string) {
+func (c *comm) Abort(class error, reason string) {
 	e := c.epoch
 	_ = e.mesh.Fail(class, e.Rank, "%s: %s", e.mesh.Who(e.Rank), reason) // calls will return it
 }
 
 // Done is closed once the epoch has failed or this rank has left it.
-func (c *Comm) Done() <-chan struct{} { return c.epoch.mesh.Failed() }
+func (c *comm) Done() <-chan struct{} { return c.epoch.mesh.Failed() }
 
 // Err returns why Done is closed, or nil.
-func (c *Comm) Err() error { return c.epoch.mesh.Err() }
+func (c *comm) Err() error { return c.epoch.mesh.Err() }
 
 // Close closes the rank if c is its current world. On any other communicator
-// it is local, and waits for the calls in progress as [Rank.Close] does.
-func (c *Comm) Close() (err error) {
+// it is local, and waits for the calls in progress as closing the rank does.
+func (c *comm) Close() (err error) {
 	e := c.epoch
 	if c.IsWorld() {
 		if e.rank.current.Load() != e {

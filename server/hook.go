@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/rankmesh/rankmesh/server/internal/ledger"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
 )
 
 // CallInfo describes one call to a [Hook].
@@ -45,7 +45,7 @@ type watch struct {
 
 var watches = sync.Pool{New: func() any { return new(watch) }}
 
-func (c *Comm) watch(ctx context.Context, j *job, seq uint64) *watch {
+func (c *comm) watch(ctx context.Context, j *job, seq uint64) *watch {
 	hooks := c.epoch.rank.cfg.Hooks
 	if len(hooks) == 0 {
 		return nil
@@ -60,7 +60,7 @@ func (c *Comm) watch(ctx context.Context, j *job, seq uint64) *watch {
 	return w
 }
 
-func (w *watch) end(c *Comm, elapsed time.Duration, err error) {
+func (w *watch) end(c *comm, elapsed time.Duration, err error) {
 	if w == nil {
 		return
 	}
@@ -73,7 +73,7 @@ func (w *watch) end(c *Comm, elapsed time.Duration, err error) {
 }
 
 // guard keeps a hook's panic from leaving the other ranks waiting.
-func (w *watch) guard(c *Comm, hook func()) {
+func (w *watch) guard(c *comm, hook func()) {
 	defer func() {
 		if v := recover(); v != nil {
 			c.Logger().Error("a hook panicked", "collective", w.info.Collective, "panic", v)
@@ -82,7 +82,7 @@ func (w *watch) guard(c *Comm, hook func()) {
 	hook()
 }
 
-func (c *Comm) callInfo(d *ledger.Descriptor, seq uint64) CallInfo {
+func (c *comm) callInfo(d *calllog.Descriptor, seq uint64) CallInfo {
 	return CallInfo{
 		Collective: d.Collective, Algorithm: d.Algorithm, Label: d.Label, Type: d.Type, Op: d.Op,
 		Comm: c.id, Seq: seq, Epoch: c.Epoch(), Rank: c.rank, Size: c.Size(),

@@ -9,16 +9,16 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/rankmesh/rankmesh/colls"
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
-	"github.com/rankmesh/rankmesh/server/internal/ledger"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/link"
 )
 
 // inspector is InspectService.
 type inspector struct {
 	pb.UnimplementedInspectServiceServer
-	rank *Rank
+	rank *localRank
 }
 
 func (i inspector) GetTopology(context.Context, *pb.GetTopologyRequest) (*pb.GetTopologyResponse, error) {
@@ -87,7 +87,7 @@ func (i inspector) status() *pb.GetStatusResponse {
 func callViews(comms []commStatus) (running, recent []*pb.CallView) {
 	type ended struct {
 		comm uint64
-		call ledger.Call
+		call calllog.Call
 	}
 	var past []ended
 	for _, c := range comms {
@@ -113,7 +113,7 @@ func callViews(comms []commStatus) (running, recent []*pb.CallView) {
 	return running, recent
 }
 
-func callView(comm uint64, call ledger.Call) *pb.CallView {
+func callView(comm uint64, call calllog.Call) *pb.CallView {
 	return &pb.CallView{
 		Communicator: comm, Sequence: call.Seq, Collective: call.Collective, Algorithm: call.Algorithm,
 		Label: call.Label, Type: call.Type, Op: call.Op, Count: call.Count,

@@ -16,7 +16,7 @@ import (
 // observe adds inspection, metrics and tracing to a rank that does not serve
 // yet. In a world of one it has no host. What is not asked for adds no hook,
 // and so costs calls nothing.
-func (r *Rank) observe() error {
+func (r *localRank) observe() error {
 	if r.cfg.Tracer != nil {
 		// First, so that the user's hooks find the span in their context.
 		r.cfg.Hooks = append([]Hook{spanHook{r.cfg.Tracer}}, r.cfg.Hooks...)

@@ -15,20 +15,20 @@ import (
 
 	"google.golang.org/grpc/credentials"
 
-	"github.com/rankmesh/rankmesh/colls"
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/internal/outage"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
+	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/plan"
 	"github.com/rankmesh/rankmesh/server/internal/link"
-	"github.com/rankmesh/rankmesh/server/internal/rpc"
+	"github.com/rankmesh/rankmesh/server/internal/listener"
 	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
-const defaultChunkSize = 512 << 10
-
-// A Rank is one process's membership of a job, through all its epochs.
-type Rank struct {
+// A localRank is one process's membership of a job, through all its epochs.
+type localRank struct {
 	cfg   Config
 	rules *colls.Rules
 	self  membership.Member
@@ -37,7 +37,7 @@ type Rank struct {
 
 	// These are nil in a world of one.
 	dialling credentials.TransportCredentials
-	host     *rpc.Host
+	host     *listener.Host
 	gate     *link.Gate
 	session  *membership.Session
 
@@ -52,29 +52,15 @@ type Rank struct {
 	closeOnce sync.Once
 }
 
-// Join starts a rank and returns its first world. Closing the current world
-// closes the rank. ctx bounds the joining only.
-func Join(ctx context.Context, cfg Config) (*Comm, error) {
-	r, err := Start(ctx, cfg)
-	if err != nil {
-		return nil, err
-	}
-	world, err := r.Join(ctx)
-	if err != nil {
-		_ = r.Close() // it could only repeat err
-		return nil, err
-	}
-	return world, nil
-}
-
-// Start makes a rank listen and registers it with its job. ctx bounds only that.
-func Start(ctx context.Context, cfg Config) (*Rank, error) {
+// Open makes a rank listen and registers it with its job. ctx bounds only that.
+// It is for package client and the rankmesh command; programs call client.Join.
+func Open(ctx context.Context, cfg Config) (backend.Rank, error) {
 	cfg, err := cfg.resolve()
 	if err != nil {
 		return nil, err
 	}
-	cfg.ChunkSize = cmp.Or(cfg.ChunkSize, defaultChunkSize)
-	r := &Rank{cfg: cfg, power: outage.From(ctx), forming: make(chan struct{}, 1)}
+	cfg.ChunkSize = cmp.Or(cfg.ChunkSize, plan.DefaultChunk)
+	r := &localRank{cfg: cfg, power: outage.From(ctx), forming: make(chan struct{}, 1)}
 	r.self = membership.Member{Name: cfg.Name, Node: cfg.Node, Incarnation: newIncarnation()}
 	r.ctx, r.cancel = context.WithCancel(context.Background())
 	if err := r.start(ctx); err != nil {
@@ -90,7 +76,7 @@ func newIncarnation() uint64 {
 	return binary.LittleEndian.Uint64(b[:]) | 1
 }
 
-func (r *Rank) start(ctx context.Context) error {
+func (r *localRank) start(ctx context.Context) error {
 	agreement, err := r.loadRules()
 	if err != nil {
 		return err
@@ -133,7 +119,7 @@ func (r *Rank) start(ctx context.Context) error {
 
 // die stands in for the end of the process, once the switch has cut its
 // connections.
-func (r *Rank) die() {
+func (r *localRank) die() {
 	r.host.Close()
 	r.cancel()
 	if e := r.current.Load(); e != nil {
@@ -143,7 +129,7 @@ func (r *Rank) die() {
 
 // loadRules reads the choice of algorithms, and returns the settings that all
 // ranks of a job must share.
-func (r *Rank) loadRules() (agreement string, err error) {
+func (r *localRank) loadRules() (agreement string, err error) {
 	digest := "default"
 	if path := r.cfg.RulesFile; path != "" {
 		text, err := os.ReadFile(path)
@@ -164,7 +150,7 @@ func (r *Rank) loadRules() (agreement string, err error) {
 }
 
 // Addr returns the address that the rank listens on, or nil if there is none.
-func (r *Rank) Addr() net.Addr {
+func (r *localRank) Addr() net.Addr {
 	if r.host == nil {
 		return nil
 	}
@@ -172,7 +158,7 @@ func (r *Rank) Addr() net.Addr {
 }
 
 // Join waits for an epoch that has this rank in it, and returns its world.
-func (r *Rank) Join(ctx context.Context) (*Comm, error) {
+func (r *localRank) Join(ctx context.Context) (backend.LocalComm, error) {
 	return r.form(ctx, nil, func(ctx context.Context) (*membership.Epoch, error) {
 		if r.session == nil {
 			return r.solitary(1, membership.Progress{}), nil
@@ -183,7 +169,7 @@ func (r *Rank) Join(ctx context.Context) (*Comm, error) {
 
 // form replaces the epoch from, which must be the current one, with what next
 // returns.
-func (r *Rank) form(ctx context.Context, from *epoch, next func(context.Context) (*membership.Epoch, error)) (*Comm, error) {
+func (r *localRank) form(ctx context.Context, from *epoch, next func(context.Context) (*membership.Epoch, error)) (backend.LocalComm, error) {
 	select {
 	case r.forming <- struct{}{}:
 		defer func() { <-r.forming }()
@@ -226,7 +212,7 @@ var errRankClosed = fault.New(fault.ErrClosed, "the rank is closed")
 
 // Close drains the rank's calls, says goodbye and leaves the job. It returns a
 // disagreement that no call has reported, or says that calls were cut short.
-func (r *Rank) Close() (err error) {
+func (r *localRank) Close() (err error) {
 	r.closeOnce.Do(func() {
 		r.cancel()
 		r.forming <- struct{}{} // for good

@@ -10,21 +10,21 @@ import (
 
 // Leave ends the rank's part in the epoch as Close does, but keeps the rank in
 // the job: Reform may follow.
-func (c *Comm) Leave() error { return c.epoch.leave() }
+func (c *comm) Leave() error { return c.epoch.leave() }
 
 // Deserted reports whether a member has said goodbye, so that a new collective
 // could only fail.
-func (c *Comm) Deserted() bool { return slices.ContainsFunc(c.members, c.epoch.mesh.Left) }
+func (c *comm) Deserted() bool { return slices.ContainsFunc(c.members, c.epoch.mesh.Left) }
 
 // FailureTimeout returns how long a peer may be silent.
-func (r *Rank) FailureTimeout() time.Duration { return r.cfg.FailureTimeout }
+func (r *localRank) FailureTimeout() time.Duration { return r.cfg.FailureTimeout }
 
 // Logger returns the rank's logger.
-func (r *Rank) Logger() *slog.Logger { return r.cfg.Logger }
+func (r *localRank) Logger() *slog.Logger { return r.cfg.Logger }
 
 // SetIdle says whether the rank lacks a program to make its calls. Ranks that
 // have work to do go on without an idle one. A rank with Services starts idle.
-func (r *Rank) SetIdle(idle bool) {
+func (r *localRank) SetIdle(idle bool) {
 	if r.session != nil {
 		r.session.SetIdle(idle)
 	}

@@ -3,7 +3,7 @@ package server
 import (
 	"time"
 
-	"github.com/rankmesh/rankmesh/server/internal/ledger"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/link"
 )
 
@@ -29,15 +29,15 @@ type rankStatus struct {
 }
 
 type commStatus struct {
-	*Comm
+	*comm
 	// calls holds the latest, oldest first. The last may be running.
-	calls []ledger.Call
+	calls []calllog.Call
 	// wait and mailWait are set while a collective, or a send or receive, is
 	// stalled.
 	wait, mailWait *link.Wait
 }
 
-func (r *Rank) status() rankStatus {
+func (r *localRank) status() rankStatus {
 	s := rankStatus{phase: phaseJoining, epoch: r.current.Load()}
 	if e := s.epoch; e != nil {
 		s.phase, s.failure, s.links = phaseRunning, e.mesh.Err(), e.mesh.Links()
@@ -56,8 +56,8 @@ func (r *Rank) status() rankStatus {
 	return s
 }
 
-func (c *Comm) status() commStatus {
-	s := commStatus{Comm: c, calls: c.channel.Ledger.Recent(recentCalls)}
+func (c *comm) status() commStatus {
+	s := commStatus{comm: c, calls: c.channel.Ledger.Recent(recentCalls)}
 	if n := len(s.calls); n > 0 && s.calls[n-1].Running {
 		s.calls[n-1].Elapsed = time.Since(s.calls[n-1].Start)
 	}

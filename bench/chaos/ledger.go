@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 // A ledger holds every step that any process has reported, even one that died

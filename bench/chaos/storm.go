@@ -12,8 +12,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/procfs"
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/measure/procfs"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 const (

@@ -19,7 +19,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 const (

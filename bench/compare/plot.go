@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
 )
 
 // The plot has a panel per setup and collective. Its measures are in pixels.

@@ -11,8 +11,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
 	"github.com/rankmesh/rankmesh/internal/settings"
-	"github.com/rankmesh/rankmesh/internal/timing"
 )
 
 // raw.csv begins with formatLine. Other lines that begin with # describe the machine.

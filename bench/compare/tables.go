@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 // The shaper lets a burst of 256 KiB through at any speed, so the wire limits

@@ -8,8 +8,8 @@ import (
 
 	"gonum.org/v1/gonum/blas/blas32"
 
-	"github.com/rankmesh/rankmesh/internal/timing"
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 )
 
 const (
@@ -70,7 +70,7 @@ func (m *mesh) direct(count func(source, dest int) int, shared bool) workload {
 		if !shared || peer == 0 {
 			send = filled(count(m.rank, peer), m.rank+1)
 		}
-		t := transfer{peer, view.Bytes(send), view.Bytes(rest[:count(peer, m.rank)])}
+		t := transfer{peer, unsafeslice.Bytes(send), unsafeslice.Bytes(rest[:count(peer, m.rank)])}
 		rest = rest[count(peer, m.rank):]
 		if peer == m.rank {
 			own = t
@@ -92,7 +92,7 @@ func add(sum, term []float32) {
 
 func (m *mesh) doubling(data, scratch []float32) error {
 	for distance := 1; distance < m.size; distance *= 2 {
-		if err := m.exchange(transfer{m.rank ^ distance, view.Bytes(data), view.Bytes(scratch[:len(data)])}); err != nil {
+		if err := m.exchange(transfer{m.rank ^ distance, unsafeslice.Bytes(data), unsafeslice.Bytes(scratch[:len(data)])}); err != nil {
 			return err
 		}
 		add(data, scratch)
@@ -114,7 +114,7 @@ func (m *mesh) ring(data, scratch []float32) error {
 			if reducing {
 				into = scratch[:len(next)]
 			}
-			err := m.exchange(transfer{peer: right, send: view.Bytes(block(round))}, transfer{peer: left, recv: view.Bytes(into)})
+			err := m.exchange(transfer{peer: right, send: unsafeslice.Bytes(block(round))}, transfer{peer: left, recv: unsafeslice.Bytes(into)})
 			if err != nil {
 				return err
 			}
@@ -132,7 +132,7 @@ func (m *mesh) slowest(own float64) (float64, error) {
 	var transfers []transfer
 	for peer := range m.size {
 		if peer != m.rank {
-			transfers = append(transfers, transfer{peer, view.Bytes(all[m.rank : m.rank+1]), view.Bytes(all[peer : peer+1])})
+			transfers = append(transfers, transfer{peer, unsafeslice.Bytes(all[m.rank : m.rank+1]), unsafeslice.Bytes(all[peer : peer+1])})
 		}
 	}
 	err := m.exchange(transfers...)

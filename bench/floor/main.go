@@ -17,7 +17,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
 )
 
 func main() {

@@ -4,7 +4,7 @@
  * allreduce, the sum of the received blocks for the others (for alltoallv, the
  * mean over ranks). A figure is the median of ROUNDS rounds; a round is the
  * slowest rank's mean over back-to-back calls that follow a barrier.
- * internal/timing is the same method in Go. */
+ * internal/measure/timing is the same method in Go. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>

@@ -14,8 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 // An injector makes one rank fail.

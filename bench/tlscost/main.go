@@ -16,9 +16,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
 	"github.com/rankmesh/rankmesh/internal/settings"
-	"github.com/rankmesh/rankmesh/internal/testbed"
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 const plaintext, mutual = 0, 1

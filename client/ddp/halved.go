@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/colls"
 )
 
 // halved sends float32 gradients as bfloat16. Each rank owns one segment of a

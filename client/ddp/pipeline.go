@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/bridge"
+	"github.com/rankmesh/rankmesh/internal/backend"
 )
 
 // A method is one way to add gradients up.
@@ -54,7 +54,7 @@ func (r *Reducer[T]) reduce(x *call, local float64, weights []float64, backward 
 		err := errInterrupted
 		defer func() {
 			if err != nil {
-				bridge.Abort(x.comm, fmt.Sprintf("its backward pass failed: %q", err))
+				(*backend.Handle)(x.comm).Comm().Abort(client.ErrAborted, fmt.Sprintf("its backward pass failed: %q", err))
 			}
 		}()
 		if err = backward(micro, progress.mark); err == nil {

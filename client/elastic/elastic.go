@@ -28,10 +28,9 @@ import (
 	"os/signal"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/bridge"
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
 )
 
 // Errors of this package, for [errors.Is].
@@ -93,7 +92,7 @@ func New(ctx context.Context, c *client.Comm, s State, opts ...Option) (*Group, 
 		return nil, errors.Join(fault.Invalid("elastic.New needs a context, a world from Join or Dial, and a State, and one is nil"), c.Close())
 	}
 	o, err := resolve(opts)
-	g := &Group{world: world{comm: c, state: s, log: bridge.Logger(c), onReform: o.onReform}}
+	g := &Group{world: world{comm: c, state: s, log: backendOf(c).Logger(), onReform: o.onReform}}
 	if err == nil {
 		g.world.saver, err = newSaver(o, s, g.world.log)
 	}

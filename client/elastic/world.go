@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/bridge"
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
 )
 
 // world gives the commit protocol its links, its state and its checkpoints.
@@ -38,10 +38,10 @@ func (w *world) Reform(ctx context.Context, p membership.Progress) error {
 		w.Pause(ctx, leaveGrace)
 		cancel(ErrLeft)
 	})()
-	next, err := bridge.Reform(ctx, w.comm, p)
+	next, err := backendOf(w.comm).Reform(ctx, p)
 	switch {
 	case err == nil:
-		w.comm = next
+		w.comm = (*client.Comm)(backend.NewHandle(next))
 		w.log.Info("the job goes on", "epoch", next.Epoch(), "rank", next.Rank(), "size", next.Size())
 	case errors.Is(context.Cause(ctx), ErrLeft):
 		return fault.New(ErrLeft, "this rank was asked to stop, and did so while it waited for an epoch")
@@ -51,20 +51,20 @@ func (w *world) Reform(ctx context.Context, p membership.Progress) error {
 	return err
 }
 
-func (w *world) Verdict() membership.Verdict { return bridge.Verdict(w.comm) }
+func (w *world) Verdict() membership.Verdict { return backendOf(w.comm).Verdict() }
 func (w *world) Rank() int                   { return w.comm.Rank() }
-func (w *world) Failed() bool                { return bridge.Failed(w.comm) }
-func (w *world) Abort(reason string)         { bridge.Abort(w.comm, reason) }
+func (w *world) Failed() bool                { return backendOf(w.comm).Err() != nil }
+func (w *world) Abort(reason string)         { backendOf(w.comm).Abort(client.ErrAborted, reason) }
 func (w *world) Checkpoint() (int64, error)  { return w.saver.newest() }
 func (w *world) Restore(step int64) error    { return w.saver.restore(step) }
 
 func (w *world) Finish(ctx context.Context, p membership.Progress) error {
-	return bridge.Finish(ctx, w.comm, p)
+	return backendOf(w.comm).Finish(ctx, p)
 }
 
 func (w *world) Ballot() commit.Ballot {
 	leaving := w.leave.Err() != nil
-	return commit.Ballot{Wanted: bridge.Wanted(w.comm), Leaving: leaving, Staying: !leaving}
+	return commit.Ballot{Wanted: backendOf(w.comm).Wanted(), Leaving: leaving, Staying: !leaving}
 }
 
 var voteLabel = client.WithLabel("elastic commit")
@@ -107,3 +107,5 @@ func (w *world) Pause(ctx context.Context, d time.Duration) {
 	defer cancel()
 	<-ctx.Done()
 }
+
+func backendOf(c *client.Comm) backend.Comm { return (*backend.Handle)(c).Comm() }

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/bridge"
-	"github.com/rankmesh/rankmesh/internal/outage"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/server"
 )
 
@@ -104,12 +104,11 @@ func (c *Cluster) Add(f func(context.Context, *client.Comm) error) int {
 }
 
 func (c *Cluster) live(ctx context.Context, cfg client.Config, f func(context.Context, *client.Comm) error) (err error) {
-	inner := bridge.ServerConfig(cfg)
-	inner.Memory = c.memory
-	inner.Logger = cmp.Or(inner.Logger,
+	cfg.Memory = c.memory
+	cfg.Logger = cmp.Or(cfg.Logger,
 		slog.New(slog.NewTextHandler(c.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})).With("name", cfg.Name))
 
-	rank, err := server.Start(ctx, inner)
+	rank, err := server.Open(ctx, cfg)
 	if err != nil {
 		return err
 	}
@@ -118,7 +117,7 @@ func (c *Cluster) live(ctx context.Context, cfg client.Config, f func(context.Co
 	if err != nil {
 		return err
 	}
-	return f(ctx, bridge.Wrap(world))
+	return f(ctx, (*client.Comm)(backend.NewHandle(world)))
 }
 
 func (c *Cluster) started() int {

@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rankmesh/rankmesh/client"
+	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/survey"
 	"github.com/rankmesh/rankmesh/internal/settings"
-	"github.com/rankmesh/rankmesh/internal/survey"
 )
 
 const (

@@ -11,8 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/rankmesh/rankmesh/internal/algo"
-	"github.com/rankmesh/rankmesh/internal/explain"
+	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/explain"
+	"github.com/rankmesh/rankmesh/internal/plan"
+	"github.com/rankmesh/rankmesh/internal/plan/algo"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
 
@@ -57,7 +58,7 @@ arithmetic. To measure, use rankmesh bench.`,
 	flags.IntVar(&f.root, "root", 0, "root of a rooted collective")
 	flags.IntVar(&f.perNode, "ranks-per-node", 1, "consecutive ranks that share a node")
 	flags.StringVar(&f.bytes, "bytes", "1MiB", "`size` of the vector, or of all the blocks in the largest buffer")
-	flags.StringVar(&f.chunk, "chunk-size", "512KiB", "`size` of a chunk")
+	flags.StringVar(&f.chunk, "chunk-size", fmt.Sprint(plan.DefaultChunk>>10, "KiB"), "`size` of a chunk")
 	flags.StringVar(&f.latency, "latency", "50us", "`time` that a round takes with an empty message")
 	flags.StringVar(&f.overhead, "overhead", "10us", "`time` for each further message of a rank in a round")
 	flags.StringVar(&f.bandwidth, "bandwidth", "10gbit", "`rate` of a node in each direction, such as 1gbit or 125MB/s")

@@ -18,10 +18,10 @@ import (
 	"golang.org/x/term"
 	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/survey"
 	"github.com/rankmesh/rankmesh/internal/certs"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/settings"
-	"github.com/rankmesh/rankmesh/internal/survey"
-	"github.com/rankmesh/rankmesh/membership"
 )
 
 type statusFlags struct {

@@ -13,9 +13,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/rankmesh/rankmesh/colls"
-	"github.com/rankmesh/rankmesh/internal/certs/certtest"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/etcdembed"
+	"github.com/rankmesh/rankmesh/internal/testing/certtest"
 	"github.com/rankmesh/rankmesh/server"
 )
 
@@ -46,10 +47,10 @@ func TestStatusThroughAJobsLife(t *testing.T) {
 	}
 	awaitStatus(t, "etcd knows nothing of this job")
 
-	var ranks []*server.Rank
+	var ranks []backend.Rank
 	start := func() {
 		name := fmt.Sprint("train-", len(ranks))
-		r, err := server.Start(ctx, server.Config{Size: 3, Name: name, FailureTimeout: time.Minute, Logger: slog.New(slog.DiscardHandler)})
+		r, err := server.Open(ctx, server.Config{Size: 3, Name: name, FailureTimeout: time.Minute, Logger: slog.New(slog.DiscardHandler)})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -12,8 +12,9 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/certs"
-	"github.com/rankmesh/rankmesh/internal/certs/certtest"
+	"github.com/rankmesh/rankmesh/internal/testing/certtest"
 	"github.com/rankmesh/rankmesh/server"
 )
 
@@ -81,8 +82,8 @@ func TestEtcdWithTLSAndPassword(t *testing.T) {
 			var err error
 			for patience := 300 * time.Millisecond; patience < time.Minute; patience *= 4 {
 				ctx, cancel := context.WithTimeout(t.Context(), patience)
-				var r *server.Rank
-				r, err = server.Start(ctx, cfg)
+				var r backend.Rank
+				r, err = server.Open(ctx, cfg)
 				cancel()
 				if err == nil {
 					t.Fatal("etcd let the rank in", r.Close())

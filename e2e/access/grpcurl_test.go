@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 var (

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 func TestCallersOnAnotherHost(t *testing.T) {

@@ -15,11 +15,12 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 
-	"github.com/rankmesh/rankmesh/colls"
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/certs"
+	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/etcdembed"
-	"github.com/rankmesh/rankmesh/internal/view"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 	"github.com/rankmesh/rankmesh/server"
 )
 
@@ -58,8 +59,8 @@ func tlsOf(f certs.Files) server.TLS {
 // A job is ranks in this process.
 type job struct {
 	t      *testing.T
-	ranks  []*server.Rank
-	worlds []*server.Comm
+	ranks  []backend.Rank
+	worlds []backend.LocalComm
 }
 
 func configFor(etcd, name string, size, rank int) server.Config {
@@ -71,14 +72,14 @@ func configFor(etcd, name string, size, rank int) server.Config {
 
 // startJob registers the ranks but does not join them. edit may be nil.
 func startJob(t *testing.T, etcd, name string, size int, edit func(rank int, cfg *server.Config)) *job {
-	j := &job{t: t, worlds: make([]*server.Comm, size)}
+	j := &job{t: t, worlds: make([]backend.LocalComm, size)}
 	t.Cleanup(func() { _ = j.each(func(rank int) error { return j.ranks[rank].Close() }) }) // a test may have failed the epoch
 	for rank := range size {
 		cfg := configFor(etcd, name, size, rank)
 		if edit != nil {
 			edit(rank, &cfg)
 		}
-		r, err := server.Start(testContext(t), cfg)
+		r, err := server.Open(testContext(t), cfg)
 		must(t, err)
 		j.ranks = append(j.ranks, r)
 	}
@@ -101,7 +102,7 @@ func (j *job) next() *job {
 		if old := j.worlds[rank]; old == nil {
 			j.worlds[rank], err = j.ranks[rank].Join(ctx)
 		} else {
-			j.worlds[rank], err = old.Reform(ctx, membership.Progress{})
+			j.worlds[rank], err = backend.Local(old.Reform(ctx, membership.Progress{}))
 		}
 		if err != nil {
 			return err
@@ -114,14 +115,14 @@ func (j *job) next() *job {
 func (j *job) addr(rank int) string { return j.ranks[rank].Addr().String() }
 
 // allreduce makes one call and checks its result.
-func allreduce(ctx context.Context, c *server.Comm, label string, count int) error {
+func allreduce(ctx context.Context, c backend.LocalComm, label string, count int) error {
 	data := make([]int64, count)
 	for i := range data {
 		data[i] = int64(i + c.Rank())
 	}
 	kind, err := colls.TypeOf[int64]()
 	if err == nil {
-		err = c.Do(ctx, &colls.Call{Kind: colls.Allreduce, Type: kind, Op: colls.Sum, Label: label, Send: view.Bytes(data), Recv: view.Bytes(data)})
+		err = c.Do(ctx, &colls.Call{Kind: colls.Allreduce, Type: kind, Op: colls.Sum, Label: label, Send: unsafeslice.Bytes(data), Recv: unsafeslice.Bytes(data)})
 	}
 	for i, n := 0, c.Size(); err == nil && i < count; i++ {
 		if data[i] != int64(n*i+n*(n-1)/2) {

@@ -19,7 +19,7 @@ import (
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/certs"
-	"github.com/rankmesh/rankmesh/internal/certs/certtest"
+	"github.com/rankmesh/rankmesh/internal/testing/certtest"
 	"github.com/rankmesh/rankmesh/server"
 )
 

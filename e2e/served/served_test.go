@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 func must(t *testing.T, err error) {

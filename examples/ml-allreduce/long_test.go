@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/testbed"
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
 var reproducibleRun = []string{"--reproducible", "--steps", "3000"}

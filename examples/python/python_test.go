@@ -15,8 +15,8 @@ import (
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/internal/etcdembed"
-	"github.com/rankmesh/rankmesh/internal/service"
-	"github.com/rankmesh/rankmesh/internal/service/servicetest"
+	"github.com/rankmesh/rankmesh/internal/sidecar/service"
+	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 	"github.com/rankmesh/rankmesh/server"
 )
 

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/rankmesh/rankmesh/internal/certs"
-	"github.com/rankmesh/rankmesh/internal/certs/certtest"
+	"github.com/rankmesh/rankmesh/internal/testing/certtest"
 )
 
 // shake returns both ends' errors from one handshake, in which the client

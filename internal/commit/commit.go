@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
 )
 
 // Errors that package elastic documents.

@@ -106,6 +106,10 @@ type Plan struct {
 // MaxChunk is the most bytes in a chunk.
 const MaxChunk = 1 << 20
 
+// DefaultChunk is a job's chunk size unless it sets one. Ranks must agree on it,
+// so it cannot change between releases.
+const DefaultChunk = 512 << 10
+
 // ChunkBytes returns the size of the plan's chunks, given the job's. Each one
 // costs as much as a small call, so they are longer where that does no harm.
 func (p *Plan) ChunkBytes(configured int) int {

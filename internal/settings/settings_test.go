@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/certs/certtest"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/settings"
+	"github.com/rankmesh/rankmesh/internal/testing/certtest"
 )
 
 // check tries each accepted form bare and with the padding that people leave.

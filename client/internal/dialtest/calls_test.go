@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/conformance"
-	"github.com/rankmesh/rankmesh/internal/service"
-	"github.com/rankmesh/rankmesh/internal/service/servicetest"
+	"github.com/rankmesh/rankmesh/internal/sidecar/service"
+	"github.com/rankmesh/rankmesh/internal/testing/conformance"
+	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 	"github.com/rankmesh/rankmesh/server"
 )
 

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/internal/service"
-	"github.com/rankmesh/rankmesh/internal/service/servicetest"
+	"github.com/rankmesh/rankmesh/internal/sidecar/service"
+	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 	"github.com/rankmesh/rankmesh/server"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/client/elastic"
-	"github.com/rankmesh/rankmesh/internal/service/servicetest"
+	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 )
 
 // A tally is a job's state. It is done once it has seen worlds of 3, 2 and then

@@ -14,9 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/client/internal/bridge"
-	"github.com/rankmesh/rankmesh/internal/service/servicetest"
-	"github.com/rankmesh/rankmesh/server"
+	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -38,11 +36,11 @@ func driveAll(j *servicetest.Job, n int, f program) {
 		if i < len(j.Ranks) {
 			return drive(ctx, j.Addr(i), f)
 		}
-		world, err := server.Join(ctx, j.Config(i).Rank)
+		world, err := client.Join(ctx, j.Config(i).Rank)
 		if err != nil {
 			return err
 		}
-		return errors.Join(f(ctx, bridge.Wrap(world)), world.Close())
+		return errors.Join(f(ctx, world), world.Close())
 	})
 }
 

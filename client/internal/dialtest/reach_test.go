@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/internal/certs/certtest"
-	"github.com/rankmesh/rankmesh/internal/service"
-	"github.com/rankmesh/rankmesh/internal/service/servicetest"
+	"github.com/rankmesh/rankmesh/internal/sidecar/service"
+	"github.com/rankmesh/rankmesh/internal/testing/certtest"
+	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 	"github.com/rankmesh/rankmesh/server"
 )
 

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/rankmesh/rankmesh/internal/plan"
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 )
 
@@ -45,7 +45,7 @@ func (e *Executor) announce(l *lane, r *plan.Round) {
 }
 
 func (e *Executor) beingSent(l *lane, p []byte) bool {
-	overlaps := func(q []byte) bool { return view.Overlap(p, q) }
+	overlaps := func(q []byte) bool { return unsafeslice.Overlap(p, q) }
 	// Only a sliced plan may write what the same turn sends.
 	return slices.ContainsFunc(l.sentBefore, overlaps) || e.task.Plan.Sliced && slices.ContainsFunc(l.sending, overlaps)
 }

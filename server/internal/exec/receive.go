@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/rankmesh/rankmesh/internal/plan"
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 )
 
@@ -154,7 +154,7 @@ func (e *Executor) store(l *lane, a *arrival, p []byte) {
 // straddle pieces or lie askew go through e.carry, which is aligned.
 func (e *Executor) combine(a *arrival, p []byte) int {
 	n := min(len(p), len(a.dst))
-	if alignment := min(a.unit&-a.unit, 8); len(e.carry) == 0 && n >= a.unit && view.Addr(p)%uintptr(alignment) == 0 {
+	if alignment := min(a.unit&-a.unit, 8); len(e.carry) == 0 && n >= a.unit && unsafeslice.Addr(p)%uintptr(alignment) == 0 {
 		n -= n % a.unit
 		e.apply(a, p[:n])
 		return n

@@ -9,8 +9,8 @@ import (
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
-	"github.com/rankmesh/rankmesh/server/internal/ledger"
 	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
@@ -24,7 +24,7 @@ type Channel struct {
 	mesh *Mesh
 	id   uint64
 	// Ledger records the collectives.
-	Ledger ledger.Ledger
+	Ledger calllog.Ledger
 
 	wake   chan struct{}
 	ports  map[int]*Stream // the user's own view of streams
@@ -157,7 +157,7 @@ func (m *Mesh) Progress() uint64 {
 }
 
 // Begin records the next collective, and returns the header for its chunks.
-func (c *Channel) Begin(d *ledger.Descriptor, now time.Time) chunk.Header {
+func (c *Channel) Begin(d *calllog.Descriptor, now time.Time) chunk.Header {
 	c.progress.Add(1)
 	c.muted.Store(true)
 	return c.Ledger.Begin(d, now)
@@ -288,7 +288,7 @@ func (c *Channel) Foreign(rank int, h *chunk.Header) error {
 		m.differ(rank, d)
 	}
 	begun, _ := c.Ledger.Counts()
-	theirs := ledger.Decode(h.Call)
+	theirs := calllog.Decode(h.Call)
 	m.fail(fault.ErrMismatch, rank, "%s sent data for %s to %s, which is in call #%d",
 		m.Who(rank), theirs.Title(h.Seq), m.Who(m.cfg.Rank), begun)
 	return m.Err()

@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
-	"github.com/rankmesh/rankmesh/membership"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 

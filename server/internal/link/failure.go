@@ -9,7 +9,7 @@ import (
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/server/internal/ledger"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
 )
 
 const maxDetail = 4096
@@ -118,12 +118,12 @@ func (m *Mesh) Unreachable() []int {
 }
 
 // differ ends the epoch because a peer made another call. mu is held.
-func (m *Mesh) differ(rank int, d *ledger.Difference) {
+func (m *Mesh) differ(rank int, d *calllog.Difference) {
 	me, other := m.Who(m.cfg.Rank), m.Who(rank)
 	if d.Earlier {
 		m.fail(fault.ErrMismatch, rank, "%s and %s made different calls before call #%d", me, other, d.Seq)
 		return
 	}
-	ours, theirs := ledger.Contrast(d.Ours, d.Theirs)
+	ours, theirs := calllog.Contrast(d.Ours, d.Theirs)
 	m.fail(fault.ErrMismatch, rank, "in call #%d, %s has %s but %s has %s", d.Seq, me, ours, other, theirs)
 }

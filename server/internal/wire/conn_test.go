@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
-	"github.com/rankmesh/rankmesh/internal/outage"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 )
 

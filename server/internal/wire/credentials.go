@@ -7,7 +7,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/peer"
 
-	"github.com/rankmesh/rankmesh/internal/outage"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
 )
 
 // Settings are a rank's choices for all its connections.

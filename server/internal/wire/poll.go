@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/rawsock"
 )
 
 const (
@@ -87,7 +87,7 @@ func (p *Poller) Watch(c *Conn) {
 	s.in.polled.Store(true)
 	list := []*socket{s}
 	if old := p.sockets.Load(); old != nil {
-		list = append(list, (*old)[:min(len(*old), view.MaxPolled-1)]...)
+		list = append(list, (*old)[:min(len(*old), rawsock.MaxPolled-1)]...)
 	}
 	p.sockets.Store(&list)
 }
@@ -103,7 +103,7 @@ func (p *Poller) spin(awaited *socket, wake <-chan struct{}, misses int) bool {
 			if misses--; misses < 0 {
 				return true
 			}
-			view.Yield()
+			rawsock.Yield()
 		}
 		if first && awaited.tryForReader() {
 			found = nudged // most waits end so, and need not ask about the others
@@ -133,8 +133,8 @@ const (
 )
 
 func (p *Poller) look() finding {
-	var set view.PollSet
-	var asked [view.MaxPolled]*socket
+	var set rawsock.PollSet
+	var asked [rawsock.MaxPolled]*socket
 	n := 0
 	for _, s := range *p.sockets.Load() {
 		if !s.closed.Load() {

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/rawsock"
 )
 
 // An attempt is one nonblocking read. It returns how many bytes it got and how
@@ -49,7 +49,7 @@ type receiver struct {
 func (r *receiver) init() {
 	r.nudge = make(chan struct{}, 1)
 	r.tryInto = func(fd uintptr) (int, int, error) {
-		n, err := view.Read(fd, r.into)
+		n, err := rawsock.Read(fd, r.into)
 		return n, len(r.into), err
 	}
 	r.tryOnce = r.once

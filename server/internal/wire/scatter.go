@@ -1,6 +1,6 @@
 package wire
 
-import "github.com/rankmesh/rankmesh/internal/view"
+import "github.com/rankmesh/rankmesh/internal/rawsock"
 
 // A scatter reads the rest of a payload from the socket straight to where it
 // belongs. It guesses that the stream's frames come full and back to back, as
@@ -8,7 +8,7 @@ import "github.com/rankmesh/rankmesh/internal/view"
 type scatter struct {
 	try    attempt // intake.readScattered, or nil if the socket is not to be had
 	pieces [][]byte
-	vector view.Vector
+	vector rawsock.Vector
 }
 
 // canScatter reports whether the next bytes are probably a landing's, or the

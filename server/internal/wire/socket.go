@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/rankmesh/rankmesh/internal/outage"
-	"github.com/rankmesh/rankmesh/internal/view"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
+	"github.com/rankmesh/rankmesh/internal/rawsock"
 )
 
 // A socket is the bottom of a link, below TLS if there is any.
@@ -28,7 +28,7 @@ type socket struct {
 	sent, received atomic.Uint64
 
 	in     receiver
-	vector view.Vector
+	vector rawsock.Vector
 
 	writeMu sync.Mutex
 	batched *[]byte // collects writes during batch
@@ -42,7 +42,7 @@ type socket struct {
 func newSocket(c net.Conn, settings Settings) *socket {
 	s := &socket{Conn: c, power: settings.Power}
 	s.power.OnKill(func() { _ = c.Close() })
-	if sc, ok := c.(syscall.Conn); ok && view.HaveSocketCalls {
+	if sc, ok := c.(syscall.Conn); ok && rawsock.HaveSocketCalls {
 		if raw, err := sc.SyscallConn(); err == nil && raw.Control(func(fd uintptr) { s.fd = fd }) == nil {
 			s.raw = raw
 			s.in.init()

@@ -6,7 +6,7 @@ import (
 	"runtime/debug"
 	"time"
 
-	"github.com/rankmesh/rankmesh/internal/procfs"
+	"github.com/rankmesh/rankmesh/internal/measure/procfs"
 )
 
 const heartbeatWait = 1200 * time.Millisecond

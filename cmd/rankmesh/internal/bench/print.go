@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
 )
 
 // A Printer writes results as they come, so it cannot size columns to fit them.

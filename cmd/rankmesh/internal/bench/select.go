@@ -6,11 +6,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/rankmesh/rankmesh/colls"
-	"github.com/rankmesh/rankmesh/internal/algo"
-	"github.com/rankmesh/rankmesh/internal/procfs"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/measure/procfs"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
+	"github.com/rankmesh/rankmesh/internal/plan/algo"
 	"github.com/rankmesh/rankmesh/internal/settings"
-	"github.com/rankmesh/rankmesh/internal/timing"
 )
 
 // All stands for every collective, or every algorithm of one.

@@ -6,8 +6,8 @@ import (
 	"slices"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/colls"
-	"github.com/rankmesh/rankmesh/internal/timing"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/measure/timing"
 )
 
 const elementSize = 4 // float32

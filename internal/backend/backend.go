@@ -1,0 +1,118 @@
+// Package backend is what package client needs of a rank, whether the rank is
+// in this process or served by another.
+package backend
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/membership"
+)
+
+// A Comm is an ordered group of the ranks of one epoch. It is safe for
+// concurrent use, and its collectives run one after the other. It never gets a
+// nil context, and it checks the arguments of calls itself.
+type Comm interface {
+	Rank() int
+	Size() int
+	Epoch() int64
+	// Members returns the members in rank order.
+	Members() []membership.Member
+	// Topology returns the grid or graph, or nil.
+	Topology() *colls.Topology
+	Logger() *slog.Logger
+	// Debug reports whether the costly checks are on.
+	Debug() bool
+
+	// Do runs a collective after those already started, and blocks until this
+	// rank's part is done. It keeps nothing of call. A bad argument breaks
+	// nothing; a failure after the call has begun ends the epoch.
+	Do(ctx context.Context, call *colls.Call) error
+	// Start gives a collective its place in the order and returns. ctx, call
+	// and its buffers are in use until the request is done.
+	Start(ctx context.Context, call *colls.Call) Request
+	// Post gives a send or a receive its place in the order of matching and
+	// returns. ctx and m.Data are in use until the request is done.
+	Post(ctx context.Context, m Message) MessageRequest
+
+	// These return a nil Comm with an error, and so does Split with a negative
+	// color.
+	Split(ctx context.Context, color, key int) (Comm, error)
+	Dup(ctx context.Context) (Comm, error)
+	Cart(ctx context.Context, dims []int, periods []bool) (Comm, error)
+	CartSub(ctx context.Context, remain []bool) (Comm, error)
+	Graph(ctx context.Context, sources, destinations []int) (Comm, error)
+
+	// Reform waits for the calls in progress, and returns the world of the next
+	// epoch. If it fails, the receiver stays the current world.
+	Reform(ctx context.Context, progress membership.Progress) (Comm, error)
+	// Verdict returns what was decided about the last step when the epoch opened.
+	Verdict() membership.Verdict
+	// Wanted reports, without I/O, whether a newcomer waits or a member has
+	// asked to reform.
+	Wanted() bool
+	// Finish records that the run is complete.
+	Finish(ctx context.Context, progress membership.Progress) error
+	// Abort ends the epoch for everyone and blames this rank. The class is
+	// fault.ErrPeerLost or fault.ErrAborted.
+	Abort(class error, reason string)
+	// Err reports, without I/O, a failure of the epoch that is known here. A
+	// driver may not know until its next call.
+	Err() error
+	// Close closes the rank if the receiver is its current world. On any other
+	// communicator it involves no other rank.
+	Close() error
+}
+
+// A LocalComm is a Comm of a rank in this process, and so is every Comm that
+// its methods return. The further methods serve a rank that outlives the
+// programs that drive it.
+type LocalComm interface {
+	Comm
+	// IsWorld reports whether the communicator came from Join or Reform.
+	IsWorld() bool
+	// Done is closed once the epoch has failed or this rank has left it.
+	Done() <-chan struct{}
+	// Leave ends the rank's part in the epoch as Close does, but keeps the rank
+	// in the job: Reform may follow.
+	Leave() error
+	// Deserted reports whether a member has said goodbye, so that a new
+	// collective could only fail.
+	Deserted() bool
+}
+
+// A Rank is this process's membership of a job, through all its epochs.
+type Rank interface {
+	// Join waits for an epoch that has this rank in it, and returns its world.
+	Join(ctx context.Context) (LocalComm, error)
+	// Addr returns the address that the rank listens on, or nil if there is none.
+	Addr() net.Addr
+	// FailureTimeout returns how long a peer may be silent.
+	FailureTimeout() time.Duration
+	Logger() *slog.Logger
+	// SetIdle says whether the rank lacks a program to make its calls. Ranks
+	// that have work to do go on without an idle one. A served rank starts idle.
+	SetIdle(idle bool)
+	// Close drains the rank's calls, says goodbye and leaves the job. It returns
+	// a disagreement that no call has reported, or says that calls were cut short.
+	Close() error
+}
+
+// Local converts the result of a LocalComm's method.
+func Local(c Comm, err error) (LocalComm, error) {
+	local, _ := c.(LocalComm)
+	return local, err
+}
+
+// JoinOrClose returns the rank's first world, whose Close closes the rank. It
+// closes the rank itself if there is no world.
+func JoinOrClose(ctx context.Context, r Rank) (LocalComm, error) {
+	world, err := r.Join(ctx)
+	if err != nil {
+		_ = r.Close() // it could only repeat err
+	}
+	return world, err
+}

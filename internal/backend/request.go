@@ -1,0 +1,49 @@
+package backend
+
+import "github.com/rankmesh/rankmesh/internal/colls"
+
+// A Request is a call in flight.
+type Request interface {
+	// Wait blocks until the call is over and returns its error, every time.
+	Wait() error
+	// Done is closed once the call is over.
+	Done() <-chan struct{}
+}
+
+// A MessageRequest is a send or a receive in flight.
+type MessageRequest interface {
+	Request
+	// Envelope describes the message that a receive took, once Wait has
+	// returned nil. For a send it is zero.
+	Envelope() Envelope
+}
+
+// Any matches every peer or tag in a receive.
+const Any = -1
+
+// A Message is the arguments of a send or a receive.
+type Message struct {
+	Send      bool
+	Peer, Tag int // a receive may give Any for either
+	Type      colls.Type
+	Data      []byte
+}
+
+// An Envelope describes a received message. Count is in elements.
+type Envelope struct{ Source, Tag, Count int }
+
+// Completed is a call that was over before it began.
+type Completed struct {
+	Err      error
+	Received Envelope
+}
+
+var closed = func() <-chan struct{} {
+	done := make(chan struct{})
+	close(done)
+	return done
+}()
+
+func (c Completed) Wait() error           { return c.Err }
+func (c Completed) Done() <-chan struct{} { return closed }
+func (c Completed) Envelope() Envelope    { return c.Received }

@@ -1,0 +1,172 @@
+package membership
+
+import (
+	"bytes"
+	"compress/gzip"
+	"encoding/json"
+	"errors"
+	"io"
+	"slices"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/membership/internal/store"
+)
+
+// terms are the settings on which members must agree.
+type terms struct {
+	Size      int    `json:"size"`
+	MinSize   int    `json:"minSize"`
+	Agreement string `json:"agreement,omitempty"`
+}
+
+// admits reports whether a process with other terms may have a seat. Size
+// matters only to a first epoch, so a running job can be scaled, as long as
+// that does not change MinSize too, which follows Size by default.
+func (t terms) admits(other terms, running bool) bool {
+	return t.Agreement == other.Agreement && (t.Size == other.Size || running && t.MinSize == other.MinSize)
+}
+
+// An epochID names one epoch of one run.
+type epochID struct {
+	Run    string `json:"run"`
+	Number int64  `json:"epoch"`
+}
+
+// A record is the stored form of an epoch. It is never changed in place.
+type record struct {
+	epochID
+	terms
+	// Origin passes from run to run, so a change shows that etcd was wiped.
+	Origin   string   `json:"origin"`
+	Secret   []byte   `json:"secret"`
+	Members  []seat   `json:"members"`
+	Applied  int64    `json:"applied,omitempty"`
+	Strikes  []strike `json:"strikes,omitempty"`
+	Evicted  []string `json:"evicted,omitempty"` // for broken links, as this epoch began
+	Benched  []string `json:"benched,omitempty"` // left out for being idle
+	Finished bool     `json:"finished,omitempty"`
+	Token    string   `json:"token,omitempty"`
+}
+
+// A seat is a member's place in a record.
+type seat struct {
+	Member
+	Since    int64 `json:"since"` // the epoch in which it joined
+	HasState bool  `json:"hasState,omitempty"`
+}
+
+// An entry is what a process says about itself, under its lease.
+type entry struct {
+	Member
+	terms
+	// Joining asks for a seat; Returning adds that it had one before.
+	Joining   bool    `json:"joining,omitempty"`
+	Returning bool    `json:"returning,omitempty"`
+	Idle      bool    `json:"idle,omitempty"`
+	Report    *report `json:"report,omitempty"`
+}
+
+// A report gives up an epoch. Its lists hold ranks of that epoch.
+type report struct {
+	epochID
+	Progress
+	Idle        bool  `json:"idle,omitempty"`        // when it gave up the epoch
+	Unreachable []int `json:"unreachable,omitempty"` // links that failed
+	Silent      []int `json:"silent,omitempty"`      // probes that failed afterwards
+}
+
+// A notice is what the chair tells the others.
+type notice struct {
+	Chair Member `json:"chair"`
+	// Ending is the epoch whose members are asked to reform, if any.
+	Ending   epochID   `json:"ending,omitzero"`
+	IdleOnly bool      `json:"idleOnly,omitempty"` // only the idle ones are
+	Status   string    `json:"status,omitempty"`
+	Refused  []refusal `json:"refused,omitempty"`
+}
+
+// A refusal turns away a process that asked for a seat.
+type refusal struct {
+	Incarnation uint64 `json:"id,string"`
+	Mismatch    bool   `json:"mismatch,omitempty"`
+	Reason      string `json:"reason"`
+}
+
+func (r refusal) err() error {
+	if r.Mismatch {
+		return fault.New(fault.ErrMismatch, "%s", r.Reason)
+	}
+	return fault.Invalid("%s", r.Reason)
+}
+
+// rank returns a member's rank, or -1. The record may be nil.
+func (r *record) rank(m Member) int {
+	if r == nil {
+		return -1
+	}
+	return slices.IndexFunc(r.Members, func(s seat) bool { return s.Incarnation == m.Incarnation && s.Name == m.Name })
+}
+
+// epoch returns the record as a rank sees it; -1 is an onlooker.
+func (r *record) epoch(rank int) *Epoch {
+	e := &Epoch{Run: r.Run, Number: r.Number, Secret: slices.Clone(r.Secret), Rank: rank, Members: make([]Member, len(r.Members))}
+	e.Verdict = Verdict{Applied: r.Applied, HasState: rank >= 0 && r.Members[rank].HasState}
+	for i, s := range r.Members {
+		e.Members[i] = s.Member
+		if s.HasState {
+			e.Verdict.Holders++
+		}
+	}
+	return e
+}
+
+const (
+	formatVersion = 1
+	// Every member receives the record, so a large one is compressed.
+	compressAbove = 8 << 10
+	maxValueBytes = 64 << 20
+)
+
+type stored interface{ record | entry | notice }
+
+// An envelope is the JSON of every value. Data is decoded once Version is known.
+type envelope[T any] struct {
+	Version int `json:"version"`
+	Data    T   `json:"data"`
+}
+
+func encode[T stored](v *T) []byte {
+	// Plain data always marshals, and a buffer takes every write.
+	text, _ := json.Marshal(envelope[*T]{formatVersion, v})
+	if len(text) <= compressAbove {
+		return text
+	}
+	var b bytes.Buffer
+	w := gzip.NewWriter(&b)
+	_, _ = w.Write(text)
+	_ = w.Close()
+	return b.Bytes()
+}
+
+// decode returns nil for a key that does not exist.
+func decode[T stored](kv store.KV) (*T, error) {
+	if kv.Revision == 0 {
+		return nil, nil
+	}
+	text := kv.Value
+	if r, err := gzip.NewReader(bytes.NewReader(text)); err == nil {
+		text, _ = io.ReadAll(io.LimitReader(r, maxValueBytes)) // a part of it fails to parse below
+	}
+	var e envelope[*T]
+	err := json.Unmarshal(text, &e) // it reads the version even if the rest has other types
+	switch {
+	case e.Version > formatVersion:
+		return nil, fault.New(fault.ErrMismatch, "etcd key %q has format version %d and this program reads version %d: upgrade it, or use another job name", kv.Key, e.Version, formatVersion)
+	case err == nil && (e.Version != formatVersion || e.Data == nil):
+		err = errors.New("it has no version or no data")
+	}
+	if err != nil {
+		return nil, fault.Invalid("etcd key %q is not rankmesh's (%v): delete it, or use another job name", kv.Key, err)
+	}
+	return e.Data, nil
+}

@@ -1,0 +1,240 @@
+package membership
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/membership/internal/store"
+)
+
+// A registration is the process's own key.
+type registration struct {
+	writing  chan struct{} // a lock on the rest, which a context can give up on
+	own      entry
+	lease    int64 // 0 if there is none
+	revision int64
+}
+
+// locked runs f under the registration's lock and a deadline.
+func (c *connection) locked(ctx context.Context, f func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	select {
+	case c.writing <- struct{}{}:
+		defer func() { <-c.writing }()
+		return f(ctx)
+	case <-ctx.Done():
+		return errNotRead
+	}
+}
+
+// claim takes the process's name, from a namesake if that does not answer.
+func (c *connection) claim(ctx context.Context) error {
+	c.own = c.cfg.entry()
+	kvs, err := c.list(ctx, c.keys.record)
+	if err != nil {
+		return err
+	}
+	// A namesake that has lost its lease is still in the record.
+	for _, kv := range kvs {
+		if r, _ := decode[record](kv); r != nil {
+			for _, s := range r.Members {
+				if s.Name == c.own.Name {
+					err = c.challenge(ctx, s.Member)
+				}
+			}
+		}
+	}
+	for err == nil {
+		var holder store.KV
+		err = c.locked(ctx, func(ctx context.Context) (err error) {
+			holder, err = c.write(ctx)
+			return err
+		})
+		if err != nil || holder.Revision == 0 {
+			break
+		}
+		err = c.displace(ctx, holder)
+	}
+	return err
+}
+
+func (c *connection) list(ctx context.Context, prefix string) ([]store.KV, error) {
+	// Short, so that the reason for a failure is soon in the log.
+	ctx, cancel := context.WithTimeout(ctx, callTimeout/2)
+	defer cancel()
+	kvs, _, err := c.store.List(ctx, prefix)
+	return kvs, err
+}
+
+// challenge fails if a namesake still answers.
+func (c *connection) challenge(ctx context.Context, m Member) error {
+	call, cancel := context.WithTimeout(ctx, max(c.cfg.probeTimeout(), time.Second))
+	defer cancel()
+	if c.cfg.Probe(call, m) == Present {
+		return fault.Invalid("job %q already has a running rank named %q, at %q: give each rank its own RANKMESH_NAME", c.cfg.Job, m.Name, m.Addr)
+	}
+	return ctx.Err()
+}
+
+// displace frees the name from a silent namesake. Ending its lease tells it
+// so, should it wake, and frees the chair if it had that.
+func (c *connection) displace(ctx context.Context, holder store.KV) error {
+	e, err := decode[entry](holder)
+	if err == nil {
+		err = c.challenge(ctx, e.Member)
+	}
+	if err != nil {
+		return err
+	}
+	return c.locked(ctx, func(ctx context.Context) error {
+		c.revision = holder.Revision
+		if other, err := c.write(ctx); err != nil || other.Revision != 0 || holder.Lease == 0 {
+			return err
+		}
+		return c.store.Revoke(ctx, holder.Lease)
+	})
+}
+
+// write stores the entry, under a new lease if need be. If another process
+// has the key, it returns that instead.
+func (c *connection) write(ctx context.Context) (store.KV, error) {
+	key := c.keys.entry(c.own.Name)
+	for {
+		if c.lease == 0 {
+			lease, err := c.store.Grant(ctx, c.cfg.FailureTimeout)
+			if err != nil {
+				return store.KV{}, err
+			}
+			// After a wipe, the old revision could be that of another's write.
+			c.lease, c.revision = lease, 0
+			c.reread(lease)
+		}
+		ok, kv, err := c.store.Commit(ctx, store.Txn{
+			If:   []store.Cond{{Key: key, Revision: c.revision}},
+			Then: []store.Op{{Key: key, Value: encode(&c.own), Lease: c.lease}}, Read: key,
+		})
+		if errors.Is(err, store.ErrNoLease) {
+			c.lease = 0
+			continue
+		}
+		if err != nil {
+			return store.KV{}, err
+		}
+		if e, _ := decode[entry](kv); kv.Revision != 0 && (e == nil || e.Incarnation != c.own.Incarnation) {
+			return kv, nil
+		}
+		if c.revision = kv.Revision; ok {
+			return store.KV{}, nil
+		}
+	}
+}
+
+// rewrite is write for a process that had the name, and so must not fight for it.
+func (c *connection) rewrite(ctx context.Context) error {
+	holder, err := c.write(ctx)
+	if holder.Revision != 0 {
+		err = &fault.Error{Class: fault.ErrEvicted, Rank: -1, Name: c.own.Name, Detail: fmt.Sprintf(
+			"another process has taken the name %q in job %q while this one did not answer: exit", c.own.Name, c.cfg.Job)}
+		c.setTrouble(err)
+	}
+	return err
+}
+
+func (c *connection) register(ctx context.Context, e entry) error {
+	return c.cfg.explain(c.locked(ctx, func(ctx context.Context) error {
+		c.own = e
+		return c.rewrite(ctx)
+	}))
+}
+
+// restore stores the entry again after it has vanished.
+func (c *connection) restore(ctx context.Context) error { return c.locked(ctx, c.rewrite) }
+
+// setTrouble keeps a final error for good.
+func (c *connection) setTrouble(err error) {
+	c.mu.Lock()
+	changed := !isFinal(c.trouble) && (err != nil || c.trouble != nil)
+	if changed {
+		c.trouble = err
+	}
+	c.mu.Unlock()
+	if changed {
+		c.wake()
+	}
+}
+
+// keepAlive renews the lease, and registers again whenever it has run out.
+func (c *connection) keepAlive(seated func() bool) {
+	interval := c.cfg.FailureTimeout / 4
+	var err error
+	for lost := false; !isFinal(err); {
+		pause := interval
+		if err != nil {
+			pause = min(interval, retryPause)
+		}
+		if sleep(c.life, pause, nil); c.life.Err() != nil {
+			return
+		}
+		if err = c.renew(max(interval, time.Second)); errors.Is(err, store.ErrNoLease) {
+			c.cfg.Logger.Warn("the lease in etcd ran out; registering again", "job", c.cfg.Job)
+			lost = true
+		}
+		if lost {
+			err = c.locked(c.life, func(ctx context.Context) error {
+				// A request for a seat that was granted must not be made again.
+				c.own.Joining = c.own.Joining && !seated()
+				return c.rewrite(ctx)
+			})
+			lost = err != nil
+		}
+		c.setTrouble(err)
+		c.dropChair()
+	}
+}
+
+func (c *connection) renew(timeout time.Duration) error {
+	c.mu.Lock()
+	lease := c.leased
+	c.mu.Unlock()
+	ctx, cancel := context.WithTimeout(c.life, timeout)
+	defer cancel()
+	return c.store.Renew(ctx, lease)
+}
+
+// close removes the process's keys. Members count themselves out of their
+// epoch, and the last deletes its record; after a crash that stays, since
+// the missing member may only be cut off.
+func (c *connection) close(current *record) error {
+	h := head{}
+	if current != nil {
+		h, _ = c.head() // without one, the record stays
+	}
+	c.cancel()
+	c.tasks.Wait()
+	defer c.store.Close()
+	if c.lease == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout/2)
+	defer cancel()
+	if err := c.store.Revoke(ctx, c.lease); err != nil {
+		return err
+	}
+	if h.record.rank(c.cfg.Self) < 0 || h.record.Finished {
+		return nil
+	}
+	t := store.Txn{
+		If:   []store.Cond{{Key: c.keys.record, Revision: h.recordRevision}},
+		Then: []store.Op{{Key: c.keys.departures, Value: []byte("left")}}, Read: c.keys.departures,
+	}
+	ok, count, err := c.store.Commit(ctx, t)
+	if ok && count.Writes >= int64(len(h.record.Members)) {
+		t.Then = []store.Op{{Key: c.keys.record}, {Key: c.keys.departures}}
+		_, _, err = c.store.Commit(ctx, t)
+	}
+	return err
+}

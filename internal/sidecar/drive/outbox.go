@@ -1,0 +1,161 @@
+package drive
+
+import (
+	"context"
+	"sync/atomic"
+
+	"google.golang.org/grpc/mem"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+)
+
+// A Call is a request with its buffers. The session uses them until the call is
+// done, and never afterwards: gRPC is given copies, as it may read what it was
+// given long after a failure.
+type Call struct {
+	Request    *pb.DriveRequest
+	Send, Recv Spans
+	// Result is set once the call is done, if the rank answered.
+	Result *pb.DriveResponse_Result
+
+	ctx      context.Context
+	unwatch  func() bool
+	done     chan struct{} // nil for a message that gets no answer
+	err      error
+	users    atomic.Int32 // the reader and the writer
+	answered atomic.Bool
+
+	sent, cancelled bool // guarded by the session's mu
+}
+
+// Wait blocks until the call is done, and returns its error.
+func (c *Call) Wait() error {
+	<-c.done
+	return c.err
+}
+
+// Done is closed once the call is done.
+func (c *Call) Done() <-chan struct{} { return c.done }
+
+func (c *Call) release() {
+	if c.users.Add(-1) == 0 {
+		c.unwatch()
+		close(c.done)
+	}
+}
+
+// Start gives a call its place in the order, and returns at once. If ctx ends,
+// the rank is told to cancel it.
+func (s *Session) Start(ctx context.Context, c *Call) {
+	if s.submit(ctx, c) {
+		go s.drain()
+	}
+}
+
+// Do makes a call. If the stream is idle, the caller's goroutine writes it.
+func (s *Session) Do(ctx context.Context, c *Call) error {
+	if s.submit(ctx, c) {
+		if s.write(s.next()); s.more() {
+			go s.drain()
+		}
+	}
+	return c.Wait()
+}
+
+// submit queues a call, and reports whether the caller has become the writer.
+func (s *Session) submit(ctx context.Context, c *Call) (writer bool) {
+	c.ctx, c.done = ctx, make(chan struct{})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.lost != nil {
+		c.err = new(*s.lost)
+	} else if send, recv, limit := c.Send.len(), c.Recv.len(), s.terms.GetBufferBytes(); send+recv > limit {
+		c.err = Error(ctx, Failure(TooLarge(send, recv, 0, limit)))
+	}
+	if c.err != nil {
+		close(c.done)
+		return false
+	}
+	s.lastID++
+	c.Request.Id, s.calls[s.lastID] = s.lastID, c
+	c.users.Store(2)
+	c.unwatch = context.AfterFunc(ctx, func() { s.cancel(c) })
+	s.outbox = append(s.outbox, c)
+	writer, s.writing = !s.writing, true
+	return writer
+}
+
+// post queues a message that gets no answer. mu is held.
+func (s *Session) post(r *pb.DriveRequest) {
+	if s.outbox = append(s.outbox, &Call{Request: r}); !s.writing {
+		s.writing = true
+		go s.drain()
+	}
+}
+
+func (s *Session) cancel(c *Call) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.cancelled = true; c.sent {
+		s.post(c.cancellation())
+	}
+}
+
+func (c *Call) cancellation() *pb.DriveRequest {
+	reason := Text(context.Cause(c.ctx).Error())
+	return &pb.DriveRequest{Id: c.Request.GetId(), Call: &pb.DriveRequest_Cancel_{Cancel: &pb.DriveRequest_Cancel{Reason: reason}}}
+}
+
+func (s *Session) drain() {
+	for ok := true; ok; ok = s.more() {
+		s.write(s.next())
+	}
+}
+
+func (s *Session) next() *Call {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.outbox[0]
+	s.outbox[0], s.outbox = nil, s.outbox[1:]
+	return c
+}
+
+// more reports whether the writer must go on. If not, there is no writer.
+func (s *Session) more() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.writing = len(s.outbox) > 0
+	return s.writing
+}
+
+// write sends a call and its data. The reader hears of a broken stream too, and
+// fails the call.
+func (s *Session) write(c *Call) {
+	if c.done == nil {
+		_ = s.stream.SendMsg(c.Request)
+		return
+	}
+	defer c.release()
+	left := int(c.Send.len())
+	if left > 0 && left <= InlineBytes {
+		data := Pool.Get(left)
+		defer Pool.Put(data)
+		c.Send.read(*data)
+		c.Request.Data, left = *data, 0
+	}
+	err := s.stream.SendMsg(c.Request)
+	for ; left > 0 && err == nil && c.ctx.Err() == nil && !c.answered.Load(); left -= PieceBytes {
+		data := Pool.Get(min(left, PieceBytes))
+		c.Send.read(*data)
+		err = s.stream.SendMsg(Piece{mem.NewBuffer(data, Pool)})
+	}
+
+	s.mu.Lock()
+	cut := left > 0 && c.ctx.Err() != nil
+	tell := c.cancelled || cut
+	c.sent = !tell
+	s.mu.Unlock()
+	if tell { // at once, as no other call may come in the middle of this one's data
+		_ = s.stream.SendMsg(c.cancellation())
+	}
+}

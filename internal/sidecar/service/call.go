@@ -1,0 +1,168 @@
+package service
+
+import (
+	"context"
+
+	"google.golang.org/grpc/mem"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
+)
+
+// A call is one request of a session, from its admission to its answer.
+type call struct {
+	id      uint64
+	request *pb.DriveRequest
+	comm    backend.LocalComm
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+
+	cost             uint64
+	sendBuf, recvBuf *[]byte // from the pool; one buffer if the call works in place
+	send, recv       []byte
+	got              int // of send
+
+	result pb.DriveResponse_Result
+}
+
+// admit checks a request against the limits, and gives it its buffers.
+func (n *session) admit(r *pb.DriveRequest) (*call, error) {
+	sendBytes := max(r.GetCollective().GetSendBytes(), r.GetSend().GetSendBytes())
+	recvBytes := max(r.GetCollective().GetReceiveBytes(), r.GetReceive().GetReceiveBytes())
+	if err := checkLists(r); err != nil {
+		return nil, err
+	}
+	inPlace := r.GetCollective().GetKind() == pb.CollectiveKind_COLLECTIVE_KIND_ALLREDUCE && sendBytes == recvBytes
+
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	c := &call{id: r.GetId(), request: r, comm: n.comms[r.GetCommunicator()], cost: sendBytes + recvBytes}
+	switch room := n.bufferBytes - n.held; {
+	case n.calls[c.id] != nil:
+		return nil, fault.Invalid("a call with id %d is in flight; give each call its own", c.id)
+	case len(n.calls) >= maxCallsInFlight && r.GetClose() == nil && r.GetFail() == nil, len(n.calls) >= 2*maxCallsInFlight:
+		return nil, fault.New(drive.ErrLimit, "%d calls are in flight, which is the limit; wait for some", maxCallsInFlight)
+	case sendBytes > room || recvBytes > room-sendBytes:
+		return nil, drive.TooLarge(sendBytes, recvBytes, n.held, n.bufferBytes)
+	case r.GetAttach() != nil && n.attached:
+		return nil, fault.Invalid("the session is attached already")
+	case r.GetAttach() != nil:
+	case r.GetCommunicator() == 0 || r.GetCommunicator() > n.lastHandle:
+		return nil, fault.Invalid("there is no communicator %d; use a handle from Attach, Derive or Reform", r.GetCommunicator())
+	case c.comm == nil && r.GetClose() == nil && r.GetFail() == nil:
+		return nil, fault.New(fault.ErrClosed, "the communicator is closed, or Reform has ended its epoch; the rank is in epoch %d", n.world.Epoch())
+	}
+	parent := n.working
+	if r.GetAttach() != nil || r.GetReform() != nil || r.GetFinish() != nil {
+		parent = n.open
+	}
+	c.ctx, c.cancel = context.WithCancelCause(parent)
+	c.sendBuf, c.send = lend(sendBytes)
+	if c.recvBuf, c.recv = c.sendBuf, c.send; !inPlace {
+		c.recvBuf, c.recv = lend(recvBytes)
+	}
+	n.calls[c.id] = c
+	n.held += c.cost
+	return c, nil
+}
+
+func lend(size uint64) (*[]byte, []byte) {
+	if size == 0 {
+		return nil, nil
+	}
+	b := drive.Pool.Get(int(size))
+	return b, *b
+}
+
+func checkLists(r *pb.DriveRequest) error {
+	c, d := r.GetCollective(), r.GetDerive()
+	longest := max(len(c.GetSendCounts()), len(c.GetReceiveCounts()), len(d.GetCart().GetDims()), len(d.GetCart().GetPeriods()),
+		len(d.GetCartSub().GetRemain()), len(d.GetGraph().GetSources()), len(d.GetGraph().GetDestinations()))
+	if longest > maxListLength {
+		return fault.New(drive.ErrLimit, "a list of counts, dimensions or neighbors has %d entries; the limit is %d", longest, maxListLength)
+	}
+	return nil
+}
+
+// launch gives a call its place in the order, and leaves the rest to a goroutine.
+func (n *session) launch(c *call) {
+	n.mu.Lock()
+	if n.open.Err() != nil {
+		n.mu.Unlock()
+		return
+	}
+	n.running.Add(1)
+	n.replying.Add(1)
+	n.mu.Unlock()
+
+	if c.request.GetClose() != nil && c.comm != nil && c.comm.IsWorld() {
+		n.closeID = c.id
+		n.end(errDetached)
+		n.running.Done()
+		n.replying.Done()
+		return
+	}
+	wait := n.begin(c)
+	c.request = nil // its lists may be long
+	go func() {
+		defer n.replying.Done()
+		err := wait()
+		n.running.Done()
+		n.answer(c, err)
+	}()
+}
+
+// drop answers a call that has not got all its data.
+func (n *session) drop(c *call, err error) {
+	n.upload = nil
+	n.answer(c, err)
+}
+
+// refuse answers a request that holds nothing.
+func (n *session) refuse(id uint64, err error) {
+	n.sending.Lock()
+	defer n.sending.Unlock()
+	n.send(&pb.DriveResponse{Event: &pb.DriveResponse_Result_{Result: &pb.DriveResponse_Result{Id: id, Failure: drive.Failure(err)}}})
+}
+
+// answer sends a call's result and data, and frees what the call held.
+func (n *session) answer(c *call, err error) {
+	c.cancel(nil)
+	if c.sendBuf != nil && c.sendBuf != c.recvBuf {
+		drive.Pool.Put(c.sendBuf)
+	}
+	if err != nil {
+		c.recv = nil
+	}
+	size := len(c.recv)
+	c.result.Id, c.result.Failure, c.result.DataBytes = c.id, drive.Failure(err), uint64(size)
+	response := &pb.DriveResponse{Event: &pb.DriveResponse_Result_{Result: &c.result}}
+
+	n.sending.Lock()
+	defer n.sending.Unlock()
+	// The driver may count on the room as soon as it has the answer. One
+	// answer at a time is past this point, so memory stays bounded.
+	n.mu.Lock()
+	delete(n.calls, c.id)
+	n.held -= c.cost
+	n.mu.Unlock()
+
+	if size <= drive.InlineBytes {
+		response.Data = c.recv
+		if n.send(response); c.recvBuf != nil {
+			drive.Pool.Put(c.recvBuf)
+		}
+		return
+	}
+	n.send(response)
+	whole := mem.NewBuffer(c.recvBuf, drive.Pool) // back in the pool once gRPC has written all pieces
+	defer whole.Free()
+	for at := 0; at < size; at += drive.PieceBytes {
+		if n.stream.SendMsg(drive.Piece{Data: whole.Slice(at, min(at+drive.PieceBytes, size))}) != nil {
+			return
+		}
+		n.pulse.Heard() // it has made room, and the reader may be waiting for the lock
+	}
+}

@@ -1,0 +1,197 @@
+package service
+
+import (
+	"context"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
+)
+
+// begin starts a call without waiting, and returns a function that finishes it.
+func (n *session) begin(c *call) (wait func() error) {
+	switch r := c.request.GetCall().(type) {
+	case *pb.DriveRequest_Attach_:
+		n.mu.Lock()
+		n.attached = true
+		n.mu.Unlock()
+		n.keeper.arrive()
+		return func() error { return n.attach(c) }
+	case *pb.DriveRequest_Collective_:
+		collective, err := c.collective(r.Collective)
+		if err != nil {
+			return outcome(err)
+		}
+		return c.comm.Start(c.ctx, collective).Wait
+	case *pb.DriveRequest_Send_:
+		return c.post(true, r.Send.GetDestination(), r.Send.GetTag(), r.Send.GetType(), c.send)
+	case *pb.DriveRequest_Receive_:
+		return c.post(false, r.Receive.GetSource(), r.Receive.GetTag(), r.Receive.GetType(), c.recv)
+	case *pb.DriveRequest_Derive_:
+		return func() error { return n.derive(c, r.Derive) }
+	case *pb.DriveRequest_Reform_:
+		return func() error { return n.reform(c, r.Reform) }
+	case *pb.DriveRequest_Finish_:
+		return func() error { return c.comm.Finish(c.ctx, drive.Progress(r.Finish.GetProgress())) }
+	case *pb.DriveRequest_Fail_:
+		class := fault.ErrAborted
+		if r.Fail.GetLost() {
+			class = fault.ErrPeerLost
+		}
+		if c.comm != nil {
+			c.comm.Abort(class, brief(r.Fail.GetReason(), "its driver gave up"))
+		}
+		return outcome(nil)
+	default:
+		if c.comm == nil {
+			return outcome(nil)
+		}
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		delete(n.comms, c.request.GetCommunicator())
+		return c.comm.Close
+	}
+}
+
+func outcome(err error) func() error { return func() error { return err } }
+
+func elementType(t *pb.ElementType) (colls.Type, error) {
+	if t.GetSize() == 0 {
+		return colls.ParseType(brief(t.GetName(), ""))
+	}
+	return colls.OpaqueType(brief(t.GetName(), ""), drive.Int(int64(t.GetSize())))
+}
+
+// collective reads a request. Buffers are reused without being cleared, so it
+// makes sure that the call writes every byte that the driver will be sent.
+func (c *call) collective(r *pb.DriveRequest_Collective) (*colls.Call, error) {
+	if _, known := pb.CollectiveKind_name[int32(r.GetKind())]; !known || r.GetKind() == 0 {
+		return nil, fault.Invalid("collective %d is unknown; set the kind to a CollectiveKind", r.GetKind())
+	}
+	k := &colls.Call{
+		Kind: colls.Kind(r.GetKind()), Root: drive.Int(r.GetRoot()), Send: c.send, Recv: c.recv,
+		Algorithm: brief(r.GetAlgorithm(), ""), Label: r.GetLabel(),
+		SendLayout: colls.Layout{Counts: drive.Ints[int](r.GetSendCounts())},
+		RecvLayout: colls.Layout{Counts: drive.Ints[int](r.GetReceiveCounts())},
+	}
+	var err error
+	if k.Kind != colls.Barrier {
+		k.Type, err = elementType(r.GetType())
+	}
+	if err == nil && r.GetOp() != "" {
+		k.Op, err = colls.ParseOp(brief(r.GetOp(), ""))
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	_, receives := drive.Uses(k.Kind, c.comm.Rank(), k.Root)
+	_, laidOut := drive.Layouts(k.Kind)
+	switch {
+	case !receives:
+		if k.Recv, c.recv = nil, nil; k.Kind == colls.Bcast {
+			k.Recv = c.send
+		}
+	case laidOut:
+		spare := len(k.Recv) / k.Type.Size()
+		for _, count := range k.RecvLayout.Counts {
+			spare -= min(max(count, 0), spare)
+		}
+		if spare != 0 {
+			return nil, fault.Invalid("receive_bytes is %d, which is %d elements more than receive_counts add up to; make them equal", len(k.Recv), spare)
+		}
+	}
+	if k.Kind == colls.Bcast {
+		k.Send = nil
+	}
+	if drive.Neighborly(k.Kind) {
+		clear(k.Recv)
+	}
+	return k, nil
+}
+
+// post starts a send or receive, and returns once it has its place in the order
+// of matching.
+func (c *call) post(send bool, peer, tag int64, element *pb.ElementType, data []byte) func() error {
+	t, err := elementType(element)
+	if err != nil {
+		return outcome(err)
+	}
+	r := c.comm.Post(c.ctx, backend.Message{Send: send, Peer: drive.Int(peer), Tag: drive.Int(tag), Type: t, Data: data})
+	return func() error {
+		if err := r.Wait(); err != nil {
+			return err
+		}
+		e := r.Envelope()
+		c.recv, c.result.Source, c.result.Tag = c.recv[:e.Count*t.Size()], int64(e.Source), int64(e.Tag)
+		return nil
+	}
+}
+
+func (n *session) attach(c *call) error {
+	world, err := n.keeper.borrow(c.ctx)
+	if err != nil {
+		if c.ctx.Err() != nil {
+			err = fault.New(context.Canceled, "the served rank was still waiting for an epoch; `rankmesh status` says for whom")
+		}
+		return err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.world = world
+	n.enlist(c, world)
+	return nil
+}
+
+func (n *session) reform(c *call, r *pb.DriveRequest_Reform) error {
+	n.mu.Lock()
+	n.reforming = n.reforming || c.comm == n.world
+	n.mu.Unlock()
+	world, err := backend.Local(c.comm.Reform(c.ctx, drive.Progress(r.GetProgress())))
+	if err != nil {
+		if n.open.Err() != nil {
+			return errDetached
+		}
+		return err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.world, n.reforming = world, false
+	clear(n.comms)
+	n.enlist(c, world)
+	return nil
+}
+
+func (n *session) derive(c *call, r *pb.DriveRequest_Derive) error {
+	child, err := backend.Local(derive(c.ctx, c.comm, r))
+	if child != nil {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		n.enlist(c, child)
+	}
+	return err
+}
+
+func derive(ctx context.Context, parent backend.Comm, r *pb.DriveRequest_Derive) (backend.Comm, error) {
+	switch shape := r.GetShape().(type) {
+	case *pb.DriveRequest_Derive_Split:
+		return parent.Split(ctx, drive.Int(shape.Split.GetColor()), drive.Int(shape.Split.GetKey()))
+	case *pb.DriveRequest_Derive_Cart:
+		return parent.Cart(ctx, drive.Ints[int](shape.Cart.GetDims()), shape.Cart.GetPeriods())
+	case *pb.DriveRequest_Derive_CartSub:
+		return parent.CartSub(ctx, shape.CartSub.GetRemain())
+	case *pb.DriveRequest_Derive_Graph:
+		return parent.Graph(ctx, drive.Ints[int](shape.Graph.GetSources()), drive.Ints[int](shape.Graph.GetDestinations()))
+	default:
+		return parent.Dup(ctx)
+	}
+}
+
+// enlist gives a communicator a handle, and makes it a call's result. mu is held.
+func (n *session) enlist(c *call, comm backend.LocalComm) {
+	n.lastHandle++
+	n.comms[n.lastHandle] = comm
+	c.result.Communicator = drive.Describe(n.lastHandle, comm)
+}

@@ -1,0 +1,126 @@
+// Package service is a rank that other programs drive over CollectiveService.
+//
+// The keeper holds the rank's world while nobody drives it, and takes it from
+// epoch to epoch. It lends the world to one session, or one unary call, at a
+// time.
+package service
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"net"
+	"strconv"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/settings"
+	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
+	"github.com/rankmesh/rankmesh/server"
+)
+
+// The limits on a driver, which docs/service.md states.
+const (
+	defaultBufferBytes = min(2<<30, math.MaxInt)
+	maxCallsInFlight   = 4096
+	maxListLength      = 1 << 16
+	maxUnaryValues     = 1 << 16
+)
+
+// seatGrace lets a driver replace one whose end has not yet been noticed.
+const seatGrace = 500 * time.Millisecond
+
+var errStopping = fault.New(fault.ErrClosed, "the served rank is shutting down")
+
+// Config describes a served rank.
+type Config struct {
+	Rank server.Config
+	// BufferBytes (RANKMESH_BUFFER_LIMIT) bounds the buffers of the calls in flight.
+	BufferBytes int
+
+	_ struct{}
+}
+
+// A Service is a served rank.
+type Service struct {
+	pb.UnimplementedCollectiveServiceServer
+
+	bufferBytes uint64
+	seat        chan struct{} // held by the driver
+
+	started chan struct{} // closed once the next two are set
+	rank    backend.Rank
+	keeper  *keeper
+
+	life      context.Context // ends when Close begins
+	stop      context.CancelFunc
+	closeOnce sync.Once
+}
+
+// Start makes the rank listen and registers it with its job, which ctx bounds.
+// The rank joins in the background.
+func Start(ctx context.Context, cfg Config) (*Service, error) {
+	r := &settings.Reader{NoEnvironment: cfg.Rank.Memory != nil}
+	if settings.Fill(r, &cfg.BufferBytes, "BUFFER_LIMIT", settings.Bytes); cfg.BufferBytes < 0 {
+		r.Refuse("BUFFER_LIMIT", strconv.Itoa(cfg.BufferBytes), "want a size such as 2GiB")
+	}
+	if err := r.Err(); err != nil {
+		return nil, err
+	}
+	s := &Service{
+		bufferBytes: uint64(cmp.Or(cfg.BufferBytes, defaultBufferBytes)),
+		seat:        make(chan struct{}, 1), started: make(chan struct{}),
+	}
+	s.life, s.stop = context.WithCancel(context.Background())
+	cfg.Rank.Services = func(r grpc.ServiceRegistrar) { pb.RegisterCollectiveServiceServer(r, s) }
+	var err error
+	if s.rank, err = server.Open(ctx, cfg.Rank); err != nil {
+		s.stop()
+		return nil, err
+	}
+	s.keeper = startKeeper(s.life, s.rank)
+	close(s.started)
+	return s, nil
+}
+
+// Addr returns the address that the rank listens on.
+func (s *Service) Addr() net.Addr { return s.rank.Addr() }
+
+// Done is closed once the rank has been closed, or can never be in an epoch
+// again. A rank whose job has finished is not done: it tells its drivers.
+func (s *Service) Done() <-chan struct{} { return s.keeper.done }
+
+// Close lets the calls in progress end, leaves the job and stops serving. It
+// returns the reason if the rank was done before.
+func (s *Service) Close() (err error) {
+	s.closeOnce.Do(func() {
+		s.stop()
+		<-s.keeper.done
+		err = cmp.Or(s.keeper.err, s.rank.Close())
+	})
+	return err
+}
+
+// sit makes the caller the rank's driver until it calls rise.
+func (s *Service) sit(ctx context.Context) error {
+	select {
+	case <-s.started:
+	case <-s.life.Done():
+		return errStopping
+	case <-ctx.Done():
+		return fault.New(ctx.Err(), "the served rank was still waiting for etcd")
+	}
+	select {
+	case s.seat <- struct{}{}:
+		return nil
+	case <-time.After(seatGrace):
+		return fault.New(drive.ErrBusy, "the rank already has a driver, or a call without one in progress; a rank takes one at a time")
+	}
+}
+
+func (s *Service) rise() { <-s.seat }

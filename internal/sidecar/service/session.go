@@ -1,0 +1,241 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
+)
+
+// errDetached ends a session whose driver has closed the world.
+var errDetached = fault.New(fault.ErrClosed, "the rank is closed")
+
+// A session is one driver's stream.
+type session struct {
+	*Service
+	stream grpc.ServerStream
+	pulse  drive.Pulse
+
+	// open ends, with the reason, once no more calls are taken. It bounds the
+	// waits for an epoch; working bounds all other calls.
+	open, working context.Context
+	end           context.CancelCauseFunc
+
+	// running counts the calls that use the world, and replying those too that
+	// only have their answer left to send.
+	running, replying sync.WaitGroup
+
+	sending sync.Mutex
+	upload  *call // the call whose data is arriving; the reader's alone
+
+	mu         sync.Mutex
+	attached   bool
+	world      backend.LocalComm
+	reforming  bool // a report may stand that no world has answered
+	comms      map[uint64]backend.LocalComm
+	lastHandle uint64
+	calls      map[uint64]*call
+	held       uint64 // the bytes of the calls' buffers
+	closeID    uint64
+}
+
+// Drive implements [pb.CollectiveServiceServer].
+func (s *Service) Drive(stream grpc.BidiStreamingServer[pb.DriveRequest, pb.DriveResponse]) error {
+	if err := s.sit(stream.Context()); err != nil {
+		return drive.Status(err)
+	}
+	working, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	n := &session{Service: s, stream: stream, working: working, comms: map[uint64]backend.LocalComm{}, calls: map[uint64]*call{}}
+	n.open, n.end = context.WithCancelCause(context.Background())
+	defer context.AfterFunc(s.life, func() { n.end(errStopping) })()
+
+	timeout := s.rank.FailureTimeout()
+	n.sending.Lock() // nothing may overtake the terms
+	go n.beat(working, timeout)
+	go n.read()
+	if n.pulse.Watch(timeout, n.open.Done()) {
+		n.end(fault.New(fault.ErrPeerLost, "its driver was silent for %v", timeout))
+	}
+
+	cause := context.Cause(n.open)
+	orderly := errors.Is(cause, fault.ErrClosed)
+	err := n.retire(orderly, cause, cancel)
+	s.rise()
+	if !orderly {
+		return drive.Status(cause)
+	}
+	n.flush(timeout, errors.Is(cause, errDetached), err)
+	if errors.Is(cause, errDetached) {
+		return nil
+	}
+	return drive.Status(cause)
+}
+
+// retire takes the rank out of the driver's epoch, and gives the world back.
+func (n *session) retire(orderly bool, cause error, cancel context.CancelFunc) (err error) {
+	leave := func(world backend.LocalComm) error {
+		if orderly {
+			return world.Leave()
+		}
+		world.Abort(fault.ErrPeerLost, drive.Failure(cause).GetDetail())
+		cancel()
+		return nil
+	}
+	n.mu.Lock() // after this, admit sees that the session has ended
+	first := n.world
+	n.mu.Unlock()
+	if first != nil {
+		err = leave(first)
+	}
+	n.running.Wait()
+	if n.world != first { // an epoch opened at the last moment
+		err = errors.Join(err, leave(n.world))
+	}
+	if n.attached {
+		n.keeper.depart(n.world == nil || n.reforming)
+	}
+	if n.world != nil {
+		n.keeper.giveBack(n.world)
+	}
+	return err
+}
+
+// flush gives the last answers time to leave, for as long as the driver lives.
+func (n *session) flush(timeout time.Duration, detached bool, closeErr error) {
+	flushed := make(chan struct{})
+	go func() {
+		defer close(flushed)
+		if n.replying.Wait(); detached {
+			n.refuse(n.closeID, closeErr)
+		}
+	}()
+	n.pulse.Heard()
+	n.pulse.Watch(timeout, flushed)
+}
+
+// beat sends the terms, then heartbeats, and at once any news of the epoch.
+func (n *session) beat(ctx context.Context, timeout time.Duration) {
+	n.send(&pb.DriveResponse{Event: &pb.DriveResponse_Terms_{Terms: &pb.DriveResponse_Terms{
+		FailureTimeoutMs: uint32(timeout.Milliseconds()), BufferBytes: n.bufferBytes, CallsInFlight: maxCallsInFlight,
+	}}})
+	n.sending.Unlock()
+	interval := timeout / drive.BeatsPerTimeout
+	look := time.NewTicker(min(interval, lookInterval))
+	defer look.Stop()
+	var told [2]bool
+	for last := time.Now(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case now := <-look.C:
+			if wanted, failed := n.news(); told != [2]bool{wanted, failed} || now.Sub(last) >= interval {
+				told, last = [2]bool{wanted, failed}, now
+				n.sending.Lock()
+				n.send(&pb.DriveResponse{})
+				n.sending.Unlock()
+			}
+		}
+	}
+}
+
+func (n *session) news() (wanted, failed bool) {
+	n.mu.Lock()
+	world := n.world
+	n.mu.Unlock()
+	return world != nil && world.Wanted(), world != nil && world.Err() != nil
+}
+
+// send needs the lock on sending. The reader hears of a broken stream too.
+func (n *session) send(m *pb.DriveResponse) {
+	m.Wanted, m.Failed = n.news()
+	_ = n.stream.SendMsg(m)
+}
+
+// read never waits for a call, so one communicator cannot hold up another.
+func (n *session) read() {
+	var in drive.Incoming[*pb.DriveRequest]
+	defer in.Reset(nil)
+	for {
+		in.Reset(new(pb.DriveRequest))
+		err := n.stream.RecvMsg(&in)
+		if errors.Is(err, io.EOF) {
+			n.end(fault.New(fault.ErrPeerLost, "its driver ended the session without Close"))
+			return
+		}
+		if err != nil {
+			n.end(fault.New(fault.ErrPeerLost, "its driver was lost (%v)", err))
+			return
+		}
+		if n.open.Err() == nil { // a driver that talks on must not delay the end
+			n.pulse.Heard()
+			n.take(&in)
+		}
+	}
+}
+
+// take acts on one message.
+func (n *session) take(in *drive.Incoming[*pb.DriveRequest]) {
+	request := in.Message
+	switch {
+	case request.GetCancel() != nil:
+		n.cancel(request.GetId(), request.GetCancel().GetReason())
+		return
+	case request.GetCall() != nil:
+		if c := n.upload; c != nil {
+			n.drop(c, fault.Invalid("another call came after %d of this one's %d bytes; send all its data first", c.got, len(c.send)))
+		}
+		var err error
+		if n.upload, err = n.admit(request); err != nil {
+			n.refuse(request.GetId(), err)
+		}
+	case request.GetId() != 0 && in.Len() == 0:
+		n.refuse(request.GetId(), fault.Invalid("the request names no call that this rank knows; upgrade the rank"))
+		return
+	}
+	c := n.upload
+	if c == nil { // a heartbeat, or the data of a call that was refused
+		return
+	}
+	if in.Len() > len(c.send)-c.got {
+		n.drop(c, fault.Invalid("the call has more data than the %d bytes that it announced", len(c.send)))
+		return
+	}
+	in.Each(func(data []byte) { c.got += copy(c.send[c.got:], data) })
+	if c.got == len(c.send) {
+		n.upload = nil
+		n.launch(c)
+	}
+}
+
+// cancel gives up a call, if it is still in flight.
+func (n *session) cancel(id uint64, reason string) {
+	reason = brief(reason, "its driver cancelled it")
+	if c := n.upload; c != nil && c.id == id {
+		c.comm.Abort(fault.ErrAborted, "gave up on a call: "+reason)
+		n.drop(c, fault.New(context.Canceled, "the call's data was still on its way to the rank"))
+		return
+	}
+	n.mu.Lock()
+	c := n.calls[id]
+	n.mu.Unlock()
+	if c != nil {
+		c.cancel(errors.New(reason))
+	}
+}
+
+// brief bounds a driver's words, which go to all ranks and their logs.
+func brief(text, otherwise string) string {
+	if text == "" {
+		return otherwise
+	}
+	return drive.Text(text[:min(len(text), 1024)])
+}

@@ -1,0 +1,95 @@
+// Package servicetest runs served ranks inside a test, on real sockets.
+package servicetest
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/sidecar/service"
+	"github.com/rankmesh/rankmesh/server"
+)
+
+// A Job has its membership in memory. It is stopped when the test ends.
+type Job struct {
+	// Ctx ends with the test, or when that has surely hung.
+	Ctx   context.Context
+	Ranks []*service.Service
+
+	t   testing.TB
+	cfg service.Config
+}
+
+// New returns a job without ranks. The failure timeout is a minute unless cfg
+// says otherwise, so that a loaded machine kills nobody.
+func New(t testing.TB, cfg service.Config) *Job {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
+	cfg.Rank.Job, cfg.Rank.Memory = "test", membership.NewMemory()
+	cfg.Rank.FailureTimeout = cmp.Or(cfg.Rank.FailureTimeout, time.Minute)
+	j := &Job{Ctx: ctx, t: t, cfg: cfg}
+	t.Cleanup(func() {
+		cancel()
+		var closing sync.WaitGroup
+		for _, s := range j.Ranks {
+			closing.Go(func() { _ = s.Close() }) // tests that care have closed it
+		}
+		closing.Wait()
+	})
+	return j
+}
+
+// Start returns a job of n served ranks, which carries on with least.
+func Start(t testing.TB, n, least int) *Job {
+	j := New(t, service.Config{Rank: server.Config{Size: n, MinSize: least}})
+	for range n {
+		j.Serve()
+	}
+	return j
+}
+
+// Config returns the configuration of the process named rank-i.
+func (j *Job) Config(i int) service.Config {
+	cfg := j.cfg
+	cfg.Rank.Name = fmt.Sprint("rank-", i)
+	cfg.Rank.Logger = cmp.Or(cfg.Rank.Logger,
+		slog.New(slog.NewTextHandler(j.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})).With("name", cfg.Rank.Name))
+	return cfg
+}
+
+// Serve starts the next rank, and returns its address.
+func (j *Job) Serve() string {
+	j.t.Helper()
+	s, err := service.Start(j.Ctx, j.Config(len(j.Ranks)))
+	if err != nil {
+		j.t.Fatal(err)
+	}
+	j.Ranks = append(j.Ranks, s)
+	return s.Addr().String()
+}
+
+// Addr returns the address of the i-th rank that was started.
+func (j *Job) Addr(i int) string { return j.Ranks[i].Addr().String() }
+
+// Each runs f(0) to f(n-1) side by side, and stops the test if any fails.
+func (j *Job) Each(n int, f func(ctx context.Context, i int) error) {
+	j.t.Helper()
+	group, ctx := errgroup.WithContext(j.Ctx)
+	for i := range n {
+		group.Go(func() error {
+			if err := f(ctx, i); err != nil {
+				return fmt.Errorf("rank-%d: %w", i, err)
+			}
+			return nil
+		})
+	}
+	if err := group.Wait(); err != nil {
+		j.t.Fatal(err)
+	}
+}

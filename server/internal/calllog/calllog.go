@@ -1,0 +1,129 @@
+// Package calllog records a communicator's calls, so that two ranks can find
+// where theirs differ.
+package calllog
+
+import (
+	"bytes"
+	"sync"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/server/internal/chunk"
+)
+
+const (
+	kept   = 64 // calls remembered
+	shared = 8  // calls shown to a peer
+
+	// historyMultiplier is odd, so that histories that differ go on differing.
+	historyMultiplier = 0x9e3779b97f4a7c15
+)
+
+// A Ledger is the record of one rank's calls on one communicator. It is safe
+// for concurrent use, and its zero value is empty.
+type Ledger struct {
+	mu           sync.Mutex
+	begun, ended uint64
+	entries      [kept]entry
+}
+
+type entry struct {
+	call    []byte
+	history uint64
+	start   time.Time
+	elapsed time.Duration
+	err     error
+}
+
+// Begin records the next call, and returns the header for its chunks.
+func (l *Ledger) Begin(d *Descriptor, now time.Time) chunk.Header {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	before := l.entries[l.begun%kept].history
+	l.begun++
+	e := &l.entries[l.begun%kept]
+	*e = entry{call: d.Append(e.call[:0]), start: now}
+	e.history = before*historyMultiplier + xxhash.Sum64(e.call)
+	return chunk.Header{Seq: l.begun, History: e.history, Call: e.call}
+}
+
+// End records how the latest call went.
+func (l *Ledger) End(elapsed time.Duration, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	e := &l.entries[l.begun%kept]
+	l.ended, e.elapsed, e.err = l.begun, elapsed, err
+}
+
+// Counts returns how many calls have begun and how many have ended.
+func (l *Ledger) Counts() (begun, ended uint64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.begun, l.ended
+}
+
+// Log returns the record to show to a peer.
+func (l *Ledger) Log(communicator uint64) *pb.CallLog {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	log := &pb.CallLog{Communicator: communicator, Calls: l.begun, History: l.entries[l.begun%kept].history}
+	for seq := l.begun - min(l.begun, shared) + 1; seq <= l.begun; seq++ {
+		log.Recent = append(log.Recent, bytes.Clone(l.entries[seq%kept].call))
+	}
+	return log
+}
+
+// A Difference is the first known call in which two ranks differ.
+type Difference struct {
+	Seq uint64
+	// Earlier means that only the running hash differs at Seq: the call at
+	// fault came before those that could be compared.
+	Earlier      bool
+	Ours, Theirs Descriptor
+}
+
+// Compare returns where a peer's log differs from ours, as far as both have
+// come and remember, or nil.
+func (l *Ledger) Compare(theirs *pb.CallLog) *Difference {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	recent := theirs.GetRecent()
+	for i, call := range recent {
+		seq := theirs.GetCalls() - uint64(len(recent)-1-i)
+		if ours := l.entries[seq%kept].call; l.remembers(seq) && !bytes.Equal(ours, call) {
+			return &Difference{Seq: seq, Ours: Decode(ours), Theirs: Decode(call)}
+		}
+	}
+	if seq := theirs.GetCalls(); l.remembers(seq) && l.entries[seq%kept].history != theirs.GetHistory() {
+		return &Difference{Seq: seq, Earlier: true}
+	}
+	return nil
+}
+
+func (l *Ledger) remembers(seq uint64) bool {
+	return seq >= 1 && seq <= l.begun && l.begun-seq < kept
+}
+
+// A Call is one call as the ledger remembers it.
+type Call struct {
+	Descriptor
+	Seq     uint64
+	Start   time.Time
+	Elapsed time.Duration
+	Running bool
+	Err     error
+}
+
+// Recent returns the latest calls, n at most, oldest first.
+func (l *Ledger) Recent(n int) []Call {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var calls []Call
+	for seq := l.begun - min(l.begun, uint64(n), kept) + 1; seq <= l.begun; seq++ {
+		e := &l.entries[seq%kept]
+		calls = append(calls, Call{Decode(e.call), seq, e.start, e.elapsed, seq > l.ended, e.err})
+	}
+	return calls
+}

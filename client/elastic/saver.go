@@ -7,7 +7,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/rankmesh/rankmesh/client/elastic/internal/checkpoint"
+	"github.com/rankmesh/rankmesh/internal/checkpoint"
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
 )

@@ -26,11 +26,11 @@ type environment interface {
 	ignoreEntries()
 	// register stores this process's entry, and keeps it stored.
 	register(ctx context.Context, e entry) error
-	// swap replaces the chair's notice, and the record unless r is nil, if
-	// they are still as in h. Writing a record ignores who has the chair.
+	// swap replaces the coordinator's notice, and the record unless r is nil, if
+	// they are still as in h. Writing a record does not compare the notice.
 	swap(ctx context.Context, h head, r *record, n *notice) (bool, error)
-	// vacate gives up the chair, if this process has it. It does not wait.
-	vacate()
+	// resign deletes this process's notice, if it has one. It does not wait.
+	resign()
 	// probe starts a probe, whose outcome answers returns later, once.
 	probe(m Member)
 	answers() []answer
@@ -54,8 +54,8 @@ type agent struct {
 	// and after an eviction.
 	current atomic.Pointer[record]
 	idle    atomic.Bool
-	// witnessed is the last run that it saw unfinished.
-	witnessed string
+	// seenRun is the last run that it saw unfinished.
+	seenRun   string
 	returning bool
 	evictions int       // for broken links
 	notBefore time.Time // when it may return
@@ -64,7 +64,7 @@ type agent struct {
 // retryPause follows a failed write, or one whose effect has not yet shown.
 const retryPause = 250 * time.Millisecond
 
-// advance waits for the next epoch that has a seat for this process.
+// advance waits for the next epoch that includes this process.
 func (a *agent) advance(ctx context.Context, r Report) (*Epoch, error) {
 	n := newNegotiation(a, r)
 	defer n.end()
@@ -76,7 +76,7 @@ func (a *agent) advance(ctx context.Context, r Report) (*Epoch, error) {
 		return false, n.step(ctx, h)
 	}, &n.waiting)
 	if err != nil && ctx.Err() == nil && n.registered && n.entry.Joining {
-		// It was turned away, and must not be seated later. Close sees to it if this fails.
+		// It was turned away, and must not be admitted later. Close sees to it if this fails.
 		_ = a.env.register(ctx, a.cfg.entry())
 	}
 	return epoch, err
@@ -136,7 +136,7 @@ func gaveUp(ctx context.Context, job, status string) error {
 func (a *agent) settle(r *record) (*Epoch, error) {
 	current, rank := a.current.Load(), r.rank(a.cfg.Self)
 	if r != nil && !r.Finished {
-		a.witnessed = r.Run
+		a.seenRun = r.Run
 	}
 	switch {
 	case current != nil && wiped(current, r):
@@ -145,7 +145,7 @@ func (a *agent) settle(r *record) (*Epoch, error) {
 		return nil, a.finishedError(r)
 	case current != nil && r.epochID == current.epochID:
 		return nil, nil
-	case current != nil && rank < 0 && slices.Contains(r.Benched, a.cfg.Self.Name):
+	case current != nil && rank < 0 && slices.Contains(r.Idle, a.cfg.Self.Name):
 		a.current.Store(nil)
 		return nil, nil
 	case current != nil && !a.continues(current, r):
@@ -162,7 +162,7 @@ func wiped(current, r *record) bool {
 	return r == nil || r.Origin != current.Origin || r.Run == current.Run && r.Number < current.Number
 }
 
-// continues reports whether this process has kept its seat from current to r.
+// continues reports whether this process has been in every epoch from current to r.
 func (a *agent) continues(current, r *record) bool {
 	rank := r.rank(a.cfg.Self)
 	return rank >= 0 && r.Run == current.Run && r.Members[rank].Since <= current.Number
@@ -173,7 +173,7 @@ func (a *agent) finished(r *record) bool {
 	if r == nil || !r.Finished {
 		return false
 	}
-	return r.rank(a.cfg.Self) >= 0 || r.Token == a.cfg.Token && (r.Token != "" || r.Run == a.witnessed)
+	return r.rank(a.cfg.Self) >= 0 || r.Token == a.cfg.Token && (r.Token != "" || r.Run == a.seenRun)
 }
 
 func (a *agent) finishedError(r *record) error {
@@ -184,7 +184,7 @@ func (a *agent) wipedError(current *record) error {
 	return fault.New(ErrWiped, "the record of job %q, last seen at epoch %d, was deleted or rolled back: restart the job's ranks", a.cfg.Job, current.Number)
 }
 
-// evicted gives up the current epoch, so that the next call asks for a new seat.
+// evicted gives up the current epoch, so that the next call joins as a newcomer.
 func (a *agent) evicted(current, r *record) error {
 	why := "it was silent or out of reach for too long"
 	if slices.Contains(r.Evicted, a.cfg.Self.Name) {
@@ -221,7 +221,7 @@ func (a *agent) finish(ctx context.Context, p Progress) error {
 	return a.persist(ctx, func(h head) (bool, error) {
 		current, r := a.current.Load(), h.record
 		if r == nil {
-			r = current // the news matters more than the loss of the record
+			r = current // a finished run must be recorded even if etcd lost the record
 		}
 		switch {
 		case current == nil && a.finished(r):

@@ -111,15 +111,15 @@ func (c *Config) terms() terms {
 // keys are a job's places in the store. Names are escaped, so that none can
 // reach into another's.
 type keys struct {
-	job                 string
-	head, record, chair string // the last two lie under the first
-	entries, departures string
+	job                  string
+	head, record, notice string // the last two lie under the first
+	entries, departures  string
 }
 
 func (c *Config) keys() keys {
 	job := strings.TrimRight(cmp.Or(c.Prefix, "/rankmesh"), "/") + "/" + url.PathEscape(c.Job) + "/"
 	return keys{
-		job: job, head: job + "head/", record: job + "head/epoch", chair: job + "head/chair",
+		job: job, head: job + "head/", record: job + "head/epoch", notice: job + "head/chair",
 		entries: job + "members/", departures: job + "left",
 	}
 }

@@ -30,8 +30,8 @@ type connection struct {
 	leased   int64 // the lease under which heads was started
 	others   *mirror[map[string]entry]
 	answered []answer
-	trouble  error // why the lease was not renewed, or is lost for good
-	vacating bool  // the chair, if held, is to be given up
+	leaseErr error // why the lease was not renewed, or is lost for good
+	resigned bool  // this process's notice, if any, is to be deleted
 }
 
 type storedHead struct {
@@ -97,11 +97,11 @@ func (c *connection) reread(lease int64) {
 		case c.keys.record:
 			h.record, h.recordErr = decode[record](kv)
 			h.recordRevision = kv.Revision
-		case c.keys.chair:
+		case c.keys.notice:
 			h.notice, h.noticeErr = decode[notice](kv)
 			h.noticeRevision = kv.Revision
-			if h.notice != nil && h.notice.Chair.Incarnation == c.cfg.Self.Incarnation {
-				c.spawn(c.dropChair)
+			if h.notice != nil && h.notice.Coordinator.Incarnation == c.cfg.Self.Incarnation {
+				c.spawn(c.dropNotice)
 			}
 		}
 	})
@@ -113,7 +113,7 @@ func (c *connection) head() (head, error) {
 	var h storedHead
 	err := c.heads.read(func(v storedHead) { h = v })
 	h.lease = c.leased
-	return h.head, c.cfg.explain(cmp.Or(c.trouble, err, h.recordErr, h.noticeErr))
+	return h.head, c.cfg.explain(cmp.Or(c.leaseErr, err, h.recordErr, h.noticeErr))
 }
 
 func (c *connection) entries() (entries map[string]entry) {
@@ -153,11 +153,11 @@ func (c *connection) swap(ctx context.Context, h head, r *record, n *notice) (bo
 	own := c.keys.entry(c.cfg.Self.Name)
 	t := store.Txn{Read: own, If: []store.Cond{{Key: own, Lease: h.lease}, {Key: c.keys.record, Revision: h.recordRevision}}}
 	if r != nil {
-		t.Then = []store.Op{{Key: c.keys.record, Value: encode(r)}, {Key: c.keys.chair}, {Key: c.keys.departures}}
+		t.Then = []store.Op{{Key: c.keys.record, Value: encode(r)}, {Key: c.keys.notice}, {Key: c.keys.departures}}
 	} else {
-		t.If = append(t.If, store.Cond{Key: c.keys.chair, Revision: h.noticeRevision})
-		t.Then = []store.Op{{Key: c.keys.chair, Value: encode(n), Lease: h.lease}}
-		c.setVacating(false)
+		t.If = append(t.If, store.Cond{Key: c.keys.notice, Revision: h.noticeRevision})
+		t.Then = []store.Op{{Key: c.keys.notice, Value: encode(n), Lease: h.lease}}
+		c.setResigned(false)
 	}
 	call, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
@@ -168,33 +168,33 @@ func (c *connection) swap(ctx context.Context, h head, r *record, n *notice) (bo
 	return ok, c.cfg.explain(err)
 }
 
-func (c *connection) setVacating(v bool) {
+func (c *connection) setResigned(v bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.vacating = v
+	c.resigned = v
 }
 
-func (c *connection) vacate() {
-	c.setVacating(true)
-	c.spawn(c.dropChair)
+func (c *connection) resign() {
+	c.setResigned(true)
+	c.spawn(c.dropNotice)
 }
 
-// dropChair deletes a notice of ours that nobody stands behind any more. It runs
+// dropNotice deletes our notice once we have stopped coordinating. It runs
 // again whenever one shows, as our last write may land or be seen late, and at
 // each renewal, in case it failed.
-func (c *connection) dropChair() {
+func (c *connection) dropNotice() {
 	h, err := c.head()
 	c.mu.Lock()
-	vacating := c.vacating
+	resigned := c.resigned
 	c.mu.Unlock()
-	if err != nil || !vacating || h.notice == nil || h.notice.Chair.Incarnation != c.cfg.Self.Incarnation {
+	if err != nil || !resigned || h.notice == nil || h.notice.Coordinator.Incarnation != c.cfg.Self.Incarnation {
 		return
 	}
 	call, cancel := context.WithTimeout(c.life, callTimeout)
 	defer cancel()
 	_, _, _ = c.store.Commit(call, store.Txn{
-		If:   []store.Cond{{Key: c.keys.chair, Revision: h.noticeRevision}},
-		Then: []store.Op{{Key: c.keys.chair}}, Read: c.keys.chair,
+		If:   []store.Cond{{Key: c.keys.notice, Revision: h.noticeRevision}},
+		Then: []store.Op{{Key: c.keys.notice}}, Read: c.keys.notice,
 	})
 }
 

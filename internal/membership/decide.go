@@ -8,15 +8,15 @@ import (
 	"time"
 )
 
-// A view is all that the chair knows. Any of it may be out of date: that can
-// cost a member its seat, but never a committed step.
+// A view is all that the coordinator knows. Any of it may be out of date: that can
+// leave a member out of an epoch, but never lose a committed step.
 type view struct {
 	self    Member
 	record  *record          // nil before a job's first run
-	entries map[string]entry // by name, the chair's own included
+	entries map[string]entry // by name, the coordinator's own included
 	probes  map[uint64]probe // by incarnation
 	now     time.Time
-	since   time.Time // when the chair began to wait
+	since   time.Time // when the coordinator began to wait
 	timeout time.Duration
 }
 
@@ -64,9 +64,9 @@ func (v view) census(d *decision) census {
 			continue // a namesake has replaced it
 		}
 		reported := registered && e.Report != nil && e.Report.epochID == v.record.epochID
-		// A member believes its fellows' reports, so that a chair behind a
-		// firewall cannot drop them. An outsider may be looking at the
-		// remains of a crashed run, and checks.
+		// A coordinator that is a member trusts the others' reports, so that a
+		// firewall around it cannot drop them. One that is not may be reading
+		// the entries of a crashed run, and probes.
 		if reported && inside {
 			c.reported = append(c.reported, e)
 			continue
@@ -88,22 +88,22 @@ func (v view) census(d *decision) census {
 	return c
 }
 
-// applicants returns those who may have a seat, in order, and whether that
-// list is final. It refuses the ones that can never have one.
-func (v view) applicants(d *decision, running, certain bool) (fit []entry, final bool) {
+// newcomers returns the newcomers that may join, in order, and whether that
+// list is final. It refuses the ones that never can.
+func (v view) newcomers(d *decision, running, certain bool) (fit []entry, final bool) {
 	want, whose := v.entries[v.self.Name].terms, fmt.Sprintf("rank %q", v.self.Name)
 	if running {
 		want, whose = v.record.terms, "the running job"
 	}
-	seated := map[uint64]bool{}
+	admitted := map[uint64]bool{}
 	if v.record != nil {
 		for _, s := range v.record.Members {
-			seated[s.Incarnation] = true
+			admitted[s.Incarnation] = true
 		}
 	}
 	var all []entry
 	for _, e := range v.entries {
-		if e.Joining && !seated[e.Incarnation] {
+		if e.Joining && !admitted[e.Incarnation] {
 			all = append(all, e)
 		}
 	}
@@ -160,7 +160,7 @@ func mismatch(e entry, want terms, whose string) refusal {
 
 func (v view) startRun(d *decision) {
 	want := v.entries[v.self.Name].terms
-	fit, final := v.applicants(d, false, true)
+	fit, final := v.newcomers(d, false, true)
 	if len(fit) < want.Size || !final {
 		d.status = fmt.Sprintf("waiting for ranks: %d of %d are present: %s", len(fit), want.Size, listNames(names(fit)))
 		return
@@ -170,26 +170,26 @@ func (v view) startRun(d *decision) {
 		d.next.Origin = v.record.Origin
 	}
 	for _, e := range fit[:want.Size] {
-		d.next.Members = append(d.next.Members, seat{Member: e.Member, Since: 1})
+		d.next.Members = append(d.next.Members, recordedMember{Member: e.Member, Since: 1})
 	}
 }
 
 func (v view) continueRun(d *decision, c census) {
 	old := v.record
-	fit, final := v.applicants(d, true, c.alive)
+	fit, final := v.newcomers(d, true, c.alive)
 	if len(c.reported)+len(fit) > 0 {
 		d.ending = old.epochID
 		d.idleOnly = len(c.reported) == 0 && !slices.ContainsFunc(fit, func(e entry) bool { return !e.Idle })
 	}
-	var benched []string
+	var idle []string
 	if slices.ContainsFunc(c.reported, func(e entry) bool { return !e.Report.Idle && !e.Idle }) {
-		bench := func(e entry) bool {
+		leaveOut := func(e entry) bool {
 			if e.Idle {
-				benched = append(benched, e.Name)
+				idle = append(idle, e.Name)
 			}
 			return e.Idle
 		}
-		c.reported, fit = slices.DeleteFunc(c.reported, bench), slices.DeleteFunc(fit, bench)
+		c.reported, fit = slices.DeleteFunc(c.reported, leaveOut), slices.DeleteFunc(fit, leaveOut)
 	}
 	present := slices.Concat(c.reported, fit)
 	least := 1
@@ -203,31 +203,31 @@ func (v view) continueRun(d *decision, c census) {
 		return
 	case len(present) < least || !final:
 		d.status = fmt.Sprintf("waiting for ranks: %d of at least %d are present: %s", len(present), least, listNames(names(present)))
-		if len(benched) > 0 {
-			d.status += "; these have no driver: " + listNames(benched)
+		if len(idle) > 0 {
+			d.status += "; these have no driver: " + listNames(idle)
 		}
 		return
 	}
-	next := &record{epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret, Benched: benched}
+	next := &record{epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret, Idle: idle}
 	// The terms follow the newest member, so that a rolling change takes hold.
 	if len(fit) > 0 {
 		next.terms = fit[len(fit)-1].terms
 	}
 	var kept []entry
-	kept, next.Evicted, next.Strikes = evict(old, c.reported, len(present)-least)
+	kept, next.Evicted, next.LinkFailures = evict(old, c.reported, len(present)-least)
 	next.Applied = committed(kept, old.Applied)
 	since := map[uint64]int64{}
 	for _, s := range old.Members {
 		since[s.Incarnation] = s.Since
 	}
 	for _, e := range kept {
-		next.Members = append(next.Members, seat{Member: e.Member, Since: since[e.Incarnation], HasState: e.Report.HasState})
+		next.Members = append(next.Members, recordedMember{Member: e.Member, Since: since[e.Incarnation], HasState: e.Report.HasState})
 	}
 	// Whatever state a newcomer brings may be stale, so it counts for nothing.
 	for _, e := range fit {
-		next.Members = append(next.Members, seat{Member: e.Member, Since: next.Number})
+		next.Members = append(next.Members, recordedMember{Member: e.Member, Since: next.Number})
 	}
-	slices.SortFunc(next.Members, func(a, b seat) int { return compareNames(a.Name, b.Name) })
+	slices.SortFunc(next.Members, func(a, b recordedMember) int { return compareNames(a.Name, b.Name) })
 	d.next = next
 }
 

@@ -16,7 +16,7 @@ type Snapshot struct {
 	// Size is the number of ranks that a first epoch needs, or 0 if unknown.
 	Size int
 	// Registered lists the processes that hold a lease, in name order.
-	// Those that are not members of Epoch wait for a seat.
+	// Those that are not members of Epoch wait to join.
 	Registered []Member
 	// Waiting says what the next epoch is waiting for, if one is wanted.
 	Waiting string
@@ -53,7 +53,7 @@ func Describe(ctx context.Context, cfg Config) (*Snapshot, error) {
 			}
 			s.Epoch, s.Finished, s.Size = r.epoch(-1), r.Finished, r.Size
 			s.Epoch.Secret = nil
-		case kv.Key == keys.chair:
+		case kv.Key == keys.notice:
 			if n, _ := decode[notice](kv); n != nil {
 				s.Waiting = n.Status
 			}

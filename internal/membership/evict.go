@@ -5,29 +5,29 @@ import (
 	"slices"
 )
 
-// A strike remembers that the link between two members failed.
-type strike struct {
+// A linkFailure records that the link between two members failed.
+type linkFailure struct {
 	Pair  [2]string `json:"pair"`
 	Epoch int64     `json:"epoch"`
 }
 
 const (
-	strikeEpochs = 8 // how long a strike is remembered
-	maxStrikes   = 256
+	failureEpochs = 8 // how long a failure is remembered
+	maxFailures   = 256
 )
 
 // A breakage is a failed link between two members that both still run.
 type breakage struct {
-	strike
+	linkFailure
 	twice bool // it failed in an earlier epoch too, or a probe confirmed it
 }
 
-// evict removes up to spare members, until no link that failed twice is left.
+// evict removes up to surplus members, until no link that failed twice is left.
 // It never removes the last holder of state.
-func evict(old *record, reported []entry, spare int) (kept []entry, evicted []string, strikes []strike) {
+func evict(old *record, reported []entry, surplus int) (kept []entry, evicted []string, failures []linkFailure) {
 	kept = slices.Clone(reported)
 	broken := breakages(old, reported)
-	for ; spare > 0; spare-- {
+	for ; surplus > 0; surplus-- {
 		i := culprit(old, kept, broken)
 		if i < 0 {
 			break
@@ -36,13 +36,13 @@ func evict(old *record, reported []entry, spare int) (kept []entry, evicted []st
 		evicted, kept = append(evicted, name), slices.Delete(kept, i, i+1)
 		broken = slices.DeleteFunc(broken, func(b breakage) bool { return slices.Contains(b.Pair[:], name) })
 	}
-	for _, b := range broken[:min(len(broken), maxStrikes)] {
-		strikes = append(strikes, b.strike)
+	for _, b := range broken[:min(len(broken), maxFailures)] {
+		failures = append(failures, b.linkFailure)
 	}
-	return kept, evicted, strikes
+	return kept, evicted, failures
 }
 
-// breakages merges the new reports with the recent strikes.
+// breakages merges the new reports with the recent failures.
 func breakages(old *record, reported []entry) []breakage {
 	running := map[string]bool{}
 	for _, e := range reported {
@@ -50,7 +50,7 @@ func breakages(old *record, reported []entry) []breakage {
 	}
 	var list []breakage
 	index, before := map[[2]string]int{}, map[[2]string]bool{}
-	note := func(s strike, twice bool) {
+	note := func(s linkFailure, twice bool) {
 		if !running[s.Pair[0]] || !running[s.Pair[1]] || s.Pair[0] == s.Pair[1] {
 			return
 		}
@@ -61,8 +61,8 @@ func breakages(old *record, reported []entry) []breakage {
 		index[s.Pair] = len(list)
 		list = append(list, breakage{s, twice})
 	}
-	for _, s := range old.Strikes {
-		if old.Number-s.Epoch < strikeEpochs {
+	for _, s := range old.LinkFailures {
+		if old.Number-s.Epoch < failureEpochs {
 			before[s.Pair] = true
 			note(s, false)
 		}
@@ -75,7 +75,7 @@ func breakages(old *record, reported []entry) []breakage {
 			}
 			peer := old.Members[rank].Name
 			pair := [2]string{min(e.Name, peer), max(e.Name, peer)}
-			note(strike{pair, old.Number}, slices.Contains(r.Unreachable, rank) && (before[pair] || slices.Contains(r.Silent, rank)))
+			note(linkFailure{pair, old.Number}, slices.Contains(r.Unreachable, rank) && (before[pair] || slices.Contains(r.Silent, rank)))
 		}
 	}
 	return list
@@ -85,11 +85,11 @@ func breakages(old *record, reported []entry) []breakage {
 // broken pairs, then the one that most probes failed to reach (it may have
 // been frozen), then one without state, then the newest, then the last.
 func culprit(old *record, members []entry, broken []breakage) int {
-	pairs, liable := map[string]int{}, map[string]bool{}
+	pairs, evictable := map[string]int{}, map[string]bool{}
 	for _, b := range broken {
 		for _, name := range b.Pair {
 			pairs[name]++
-			liable[name] = liable[name] || b.twice
+			evictable[name] = evictable[name] || b.twice
 		}
 	}
 	state := func(e entry) int {
@@ -110,7 +110,7 @@ func culprit(old *record, members []entry, broken []breakage) int {
 		}
 	}
 	for i, e := range members {
-		if !liable[e.Name] || e.Report.HasState && holders == 1 {
+		if !evictable[e.Name] || e.Report.HasState && holders == 1 {
 			continue
 		}
 		if worst >= 0 {

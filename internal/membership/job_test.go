@@ -252,7 +252,7 @@ func (j *job) describe() *Snapshot {
 	return s
 }
 
-// waitsFor returns once the chair gives a reason that includes text.
+// waitsFor returns once the coordinator gives a reason that includes text.
 func (j *job) waitsFor(text string) {
 	j.Helper()
 	j.eventually(text, func() bool { return strings.Contains(j.describe().Waiting, text) })

@@ -47,7 +47,7 @@ func TestWaitingJoinSaysWhoIsPresent(t *testing.T) {
 		ctx, cancel := context.WithCancel(j.ctx)
 		defer cancel()
 		a, b := j.open("a"), j.open("b", func(c *Config) { c.Logger = c.Logger.With("who", "b") })
-		chair := a.join()
+		coordinator := a.join()
 		j.waitsFor("1 of 4")
 		follower := background(func() (*Epoch, error) { return b.Join(ctx) })
 		j.waitsFor(status)
@@ -55,7 +55,7 @@ func TestWaitingJoinSaysWhoIsPresent(t *testing.T) {
 		cancel()
 		j.fails(follower, context.Canceled, status)
 		a.leave()
-		j.fails(chair, fault.ErrClosed)
+		j.fails(coordinator, fault.ErrClosed)
 		b.leave()
 		if keys := j.keys(); len(keys) != 0 {
 			j.Errorf("Close left %q", keys)

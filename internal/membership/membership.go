@@ -3,11 +3,11 @@
 //
 // Each process keeps an entry in etcd under a lease. The members of an epoch
 // stand in one record, which only compare-and-swap changes. One of the
-// processes that wait for an epoch takes the chair: it alone watches the
+// processes that wait for an epoch is the coordinator: it alone watches the
 // entries, and writes the next record when a pure function of what it sees
-// says so. The others watch just the record and the chair, which keeps etcd's
-// work linear in the number of ranks. The chair saves work and no more: any
-// waiting process can take it, and safety rests on the record alone.
+// says so. The others watch just the record and its notice, which keeps etcd's
+// work linear in the number of ranks. Any waiting process can take over as
+// coordinator, and two at once do no harm: safety rests on the record alone.
 package membership
 
 import "errors"

@@ -11,23 +11,23 @@ import (
 )
 
 // A negotiation is one wait for an epoch. The process first stores its entry.
-// Then it takes the chair if that is free, and otherwise minds its holder.
+// Then it becomes the coordinator if there is none, and otherwise follows it.
 type negotiation struct {
 	*agent
 	waiting
 	prober
-	report     Report
-	began      time.Time
-	beganIdle  bool
-	entry      *entry // nil until it is known what to say
-	registered bool
-	chaired    bool // it has tried to take the chair
+	report       Report
+	began        time.Time
+	beganIdle    bool
+	entry        *entry // nil until it is known what to say
+	registered   bool
+	coordinating bool // it has tried to become the coordinator
 	// After a write, it leaves the head alone until that changes or a pause is over.
-	wroteOn   headVersion
-	wroteAt   time.Time
-	minded    uint64    // the chair's incarnation
-	mindedAt  time.Time // since when
-	published time.Time
+	wroteOn    headVersion
+	wroteAt    time.Time
+	followed   uint64    // the coordinator's incarnation
+	followedAt time.Time // since when
+	published  time.Time
 }
 
 func newNegotiation(a *agent, r Report) *negotiation {
@@ -39,15 +39,15 @@ func newNegotiation(a *agent, r Report) *negotiation {
 
 func (n *negotiation) end() {
 	n.env.ignoreEntries()
-	if n.chaired {
-		n.env.vacate()
+	if n.coordinating {
+		n.env.resign()
 	}
 }
 
 func (n *negotiation) step(ctx context.Context, h head) error {
-	n.crowd = n.cfg.Size
+	n.jobSize = n.cfg.Size
 	if h.record != nil {
-		n.crowd = max(n.crowd, len(h.record.Members))
+		n.jobSize = max(n.jobSize, len(h.record.Members))
 	}
 	n.collect()
 	// A member that was left out for being idle asks again as a newcomer.
@@ -70,9 +70,9 @@ func (n *negotiation) step(ctx context.Context, h head) error {
 	}
 	switch {
 	case h.notice == nil:
-		return n.takeChair(ctx, h)
-	case h.notice.Chair.Incarnation == n.cfg.Self.Incarnation:
-		return n.preside(ctx, h)
+		return n.takeOver(ctx, h)
+	case h.notice.Coordinator.Incarnation == n.cfg.Self.Incarnation:
+		return n.coordinate(ctx, h)
 	}
 	return n.follow(ctx, h)
 }
@@ -131,7 +131,7 @@ func (n *negotiation) confirm(current *record) *report {
 	return r
 }
 
-// reachesAll reports whether an evicted process may ask for a seat again.
+// reachesAll reports whether an evicted process may ask to join again.
 func (n *negotiation) reachesAll(r *record) bool {
 	entries := n.env.entries()
 	if n.env.now().Before(n.notBefore) || entries == nil {
@@ -167,42 +167,42 @@ func (n *negotiation) write(ctx context.Context, h head, r *record, note *notice
 	return err
 }
 
-func (n *negotiation) takeChair(ctx context.Context, h head) error {
-	note := &notice{Chair: n.cfg.Self}
+func (n *negotiation) takeOver(ctx context.Context, h head) error {
+	note := &notice{Coordinator: n.cfg.Self}
 	if n.entry.Report != nil {
 		note.Ending = n.entry.Report.epochID
 	}
-	n.chaired = true
+	n.coordinating = true
 	return n.write(ctx, h, nil, note)
 }
 
-// follow waits on another's chair, and takes it if its holder has crashed.
+// follow waits for the coordinator, and takes over if that has crashed.
 func (n *negotiation) follow(ctx context.Context, h head) error {
 	n.env.ignoreEntries()
 	n.status = cmp.Or(h.notice.Status, n.status)
 	if err := n.refusal(h.notice.Refused); err != nil {
 		return err
 	}
-	chair, now := h.notice.Chair, n.env.now()
-	if n.minded != chair.Incarnation {
-		n.minded, n.mindedAt = chair.Incarnation, now
+	coordinator, now := h.notice.Coordinator, n.env.now()
+	if n.followed != coordinator.Incarnation {
+		n.followed, n.followedAt = coordinator.Incarnation, now
 	}
-	// The delay keeps a crowd from probing a chair that is merely busy, and
-	// two ranks that cannot reach each other from snatching it back and forth.
-	due := n.mindedAt.Add(n.scaled(200 * time.Millisecond))
+	// The delay keeps all ranks from probing a coordinator that is merely busy,
+	// and two that cannot reach each other from taking over in turn without end.
+	due := n.followedAt.Add(n.scaled(200 * time.Millisecond))
 	if now.Before(due) {
 		n.wakeBy(due)
 		return nil
 	}
-	if n.ask(chair); n.probes[chair.Incarnation].presence == Gone {
-		return n.takeChair(ctx, h)
+	if n.ask(coordinator); n.probes[coordinator.Incarnation].presence == Gone {
+		return n.takeOver(ctx, h)
 	}
 	return nil
 }
 
 func (n *negotiation) refusal(refused []refusal) error {
 	for _, r := range refused {
-		// One that was a member has a good address, whatever the chair saw.
+		// One that was a member has a good address, whatever the coordinator saw.
 		if r.Incarnation == n.cfg.Self.Incarnation && (r.Mismatch || !n.returning) {
 			return r.err()
 		}
@@ -210,10 +210,10 @@ func (n *negotiation) refusal(refused []refusal) error {
 	return nil
 }
 
-// preside writes the next record, or else tells the others why not.
-func (n *negotiation) preside(ctx context.Context, h head) error {
+// coordinate writes the next record, or else tells the others why not.
+func (n *negotiation) coordinate(ctx context.Context, h head) error {
 	const maxRefusals = 16 // the rest follow when these have left
-	n.chaired, n.minded = true, 0
+	n.coordinating, n.followed = true, 0
 	entries, now := n.env.entries(), n.env.now()
 	if entries == nil {
 		return nil
@@ -234,11 +234,11 @@ func (n *negotiation) preside(ctx context.Context, h head) error {
 	for _, m := range d.ask {
 		n.ask(m)
 	}
-	note := &notice{Chair: n.cfg.Self, Ending: d.ending, IdleOnly: d.idleOnly, Status: d.status, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
+	note := &notice{Coordinator: n.cfg.Self, Ending: d.ending, IdleOnly: d.idleOnly, Status: d.status, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
 	if reflect.DeepEqual(note, h.notice) {
 		return nil
 	}
-	// Every process hears of each notice, so a mere change of words must wait.
+	// Every process hears of each notice, so a change of Status alone is rate-limited.
 	urgent := note.Ending != h.notice.Ending || note.IdleOnly != h.notice.IdleOnly
 	if due := n.published.Add(n.scaled(100 * time.Millisecond)); !urgent && now.Before(due) {
 		n.wakeBy(due)

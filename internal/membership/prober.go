@@ -22,16 +22,16 @@ type probe struct {
 
 // A prober asks members who they are, less and less often.
 type prober struct {
-	via    environment
-	probes map[uint64]probe // by incarnation
-	sleep  *waiting
-	crowd  int // how many processes the job has
+	via     environment
+	probes  map[uint64]probe // by incarnation
+	sleep   *waiting
+	jobSize int // how many processes the job has
 }
 
 // scaled stretches a pause in a large job, so that the load of all processes
 // together stays about the same.
 func (p *prober) scaled(d time.Duration) time.Duration {
-	return d * time.Duration(max(1, p.crowd/16))
+	return d * time.Duration(max(1, p.jobSize/16))
 }
 
 // ask probes m, unless that is under way or was done just now.

@@ -19,7 +19,7 @@ type terms struct {
 	Agreement string `json:"agreement,omitempty"`
 }
 
-// admits reports whether a process with other terms may have a seat. Size
+// admits reports whether a process with other terms may join. Size
 // matters only to a first epoch, so a running job can be scaled, as long as
 // that does not change MinSize too, which follows Size by default.
 func (t terms) admits(other terms, running bool) bool {
@@ -37,19 +37,19 @@ type record struct {
 	epochID
 	terms
 	// Origin passes from run to run, so a change shows that etcd was wiped.
-	Origin   string   `json:"origin"`
-	Secret   []byte   `json:"secret"`
-	Members  []seat   `json:"members"`
-	Applied  int64    `json:"applied,omitempty"`
-	Strikes  []strike `json:"strikes,omitempty"`
-	Evicted  []string `json:"evicted,omitempty"` // for broken links, as this epoch began
-	Benched  []string `json:"benched,omitempty"` // left out for being idle
-	Finished bool     `json:"finished,omitempty"`
-	Token    string   `json:"token,omitempty"`
+	Origin       string           `json:"origin"`
+	Secret       []byte           `json:"secret"`
+	Members      []recordedMember `json:"members"`
+	Applied      int64            `json:"applied,omitempty"`
+	LinkFailures []linkFailure    `json:"strikes,omitempty"`
+	Evicted      []string         `json:"evicted,omitempty"` // for broken links, as this epoch began
+	Idle         []string         `json:"benched,omitempty"` // left out for being idle
+	Finished     bool             `json:"finished,omitempty"`
+	Token        string           `json:"token,omitempty"`
 }
 
-// A seat is a member's place in a record.
-type seat struct {
+// A recordedMember is a member as a record lists it.
+type recordedMember struct {
 	Member
 	Since    int64 `json:"since"` // the epoch in which it joined
 	HasState bool  `json:"hasState,omitempty"`
@@ -59,7 +59,7 @@ type seat struct {
 type entry struct {
 	Member
 	terms
-	// Joining asks for a seat; Returning adds that it had one before.
+	// Joining asks to be admitted; Returning adds that it was a member before.
 	Joining   bool    `json:"joining,omitempty"`
 	Returning bool    `json:"returning,omitempty"`
 	Idle      bool    `json:"idle,omitempty"`
@@ -75,9 +75,9 @@ type report struct {
 	Silent      []int `json:"silent,omitempty"`      // probes that failed afterwards
 }
 
-// A notice is what the chair tells the others.
+// A notice is what the coordinator tells the others.
 type notice struct {
-	Chair Member `json:"chair"`
+	Coordinator Member `json:"chair"`
 	// Ending is the epoch whose members are asked to reform, if any.
 	Ending   epochID   `json:"ending,omitzero"`
 	IdleOnly bool      `json:"idleOnly,omitempty"` // only the idle ones are
@@ -85,7 +85,7 @@ type notice struct {
 	Refused  []refusal `json:"refused,omitempty"`
 }
 
-// A refusal turns away a process that asked for a seat.
+// A refusal turns away a process that asked to join.
 type refusal struct {
 	Incarnation uint64 `json:"id,string"`
 	Mismatch    bool   `json:"mismatch,omitempty"`
@@ -104,10 +104,10 @@ func (r *record) rank(m Member) int {
 	if r == nil {
 		return -1
 	}
-	return slices.IndexFunc(r.Members, func(s seat) bool { return s.Incarnation == m.Incarnation && s.Name == m.Name })
+	return slices.IndexFunc(r.Members, func(s recordedMember) bool { return s.Incarnation == m.Incarnation && s.Name == m.Name })
 }
 
-// epoch returns the record as a rank sees it; -1 is an onlooker.
+// epoch returns the record as a rank sees it; -1 is for a reader that is no member.
 func (r *record) epoch(rank int) *Epoch {
 	e := &Epoch{Run: r.Run, Number: r.Number, Secret: slices.Clone(r.Secret), Rank: rank, Members: make([]Member, len(r.Members))}
 	e.Verdict = Verdict{Applied: r.Applied, HasState: rank >= 0 && r.Members[rank].HasState}

@@ -49,7 +49,7 @@ func TestRecordFormatIsStable(t *testing.T) {
 func TestLargeRecordFitsInEtcd(t *testing.T) {
 	r := &record{}
 	for i := range uint64(4096) {
-		r.Members = append(r.Members, seat{Since: 1, Member: Member{
+		r.Members = append(r.Members, recordedMember{Since: 1, Member: Member{
 			Name: fmt.Sprint(strings.Repeat("n", 58), i), Node: fmt.Sprintf("pool-%x.example", i*0x2545f4914f6cdd1d),
 			Addr: fmt.Sprintf("10.0.%d.%d:7400", i/250, i%250), Incarnation: i * 0x9e3779b97f4a7c15,
 		}})
@@ -66,13 +66,13 @@ func TestEvictionSparesTheLastHolderAndMinSize(t *testing.T) {
 	var reported []entry
 	for i, name := range []string{"holder", "x", "y"} {
 		m := Member{Name: name, Incarnation: uint64(i + 1)}
-		old.Members = append(old.Members, seat{Member: m})
+		old.Members = append(old.Members, recordedMember{Member: m})
 		reported = append(reported, entry{Member: m, Report: &report{Unreachable: []int{0}, Silent: []int{0}}})
 	}
 	reported[0].Report = &report{Progress: Progress{HasState: true}}
-	for spare, want := range []string{"", "y", "y x", "y x"} {
-		if _, evicted, _ := evict(old, reported, spare); strings.Join(evicted, " ") != want {
-			t.Errorf("with %d to spare it evicted %q, want %q", spare, evicted, want)
+	for surplus, want := range []string{"", "y", "y x", "y x"} {
+		if _, evicted, _ := evict(old, reported, surplus); strings.Join(evicted, " ") != want {
+			t.Errorf("with %d to spare it evicted %q, want %q", surplus, evicted, want)
 		}
 	}
 }

@@ -29,7 +29,7 @@ func TestSecondDeathDuringReform(t *testing.T) {
 		j.waitsFor(`"b", "c", "d";`)
 		b, c := all[1].reform(), all[2].reform()
 		j.waitsFor(`go: "d";`)
-		// The chair dies after it has reported, and another before.
+		// The coordinator dies after it has reported, and another before.
 		all[0].halt(Gone)
 		all[3].halt(Gone)
 		j.agree(2, "a b c", b, c)
@@ -96,16 +96,16 @@ func TestCancelledReformCanBeRetried(t *testing.T) {
 	})
 }
 
-func TestAChairThatShowsAfterItWasGivenUpIsDropped(t *testing.T) {
+func TestNoticeThatArrivesAfterResigningIsDropped(t *testing.T) {
 	onBothStores(t, 2, 0, func(j *job) {
 		all := j.start("a", "b")
 		c := all[0].conn
-		c.setVacating(true)
-		late := store.Op{Key: c.keys.chair, Value: encode(&notice{Chair: all[0].self})}
+		c.setResigned(true)
+		late := store.Op{Key: c.keys.notice, Value: encode(&notice{Coordinator: all[0].self})}
 		if _, _, err := c.store.Commit(j.ctx, store.Txn{Then: []store.Op{late}, Read: late.Key}); err != nil {
 			j.Fatal(err)
 		}
-		j.eventually("an empty chair", func() bool {
+		j.eventually("no notice", func() bool {
 			kvs, _, err := c.store.List(j.ctx, late.Key)
 			return err == nil && len(kvs) == 0
 		})
@@ -149,7 +149,7 @@ func TestIdleMembersMakeWayForWorkingOnes(t *testing.T) {
 	onBothStores(t, 2, 1, func(j *job) {
 		all := j.start("a", "b")
 		all[1].SetIdle(true)
-		benched := all[1].reform()
+		idle := all[1].reform()
 		j.agree(2, "a", all[0].reform())
 		j.waitsFor(`1 are present: "b"`)
 		if all[0].Wanted() {
@@ -157,18 +157,18 @@ func TestIdleMembersMakeWayForWorkingOnes(t *testing.T) {
 		}
 		all[1].SetIdle(false)
 		j.eventually("Wanted", all[0].Wanted)
-		j.agree(3, "a b", benched, all[0].reform())
+		j.agree(3, "a b", idle, all[0].reform())
 	})
 }
 
 func TestRanksStartBeforeEtcd(t *testing.T) {
 	t.Parallel()
-	door := newRelay(t)
-	j := newJob(t, 1, 0, door.addr())
+	relay := newRelay(t)
+	j := newJob(t, 1, 0, relay.addr())
 	ctx, cancel := context.WithTimeout(j.ctx, 300*time.Millisecond)
 	defer cancel()
 	_, err := Open(ctx, j.config("early"))
-	j.expect(err, context.DeadlineExceeded, door.addr(), "RANKMESH_ETCD")
+	j.expect(err, context.DeadlineExceeded, relay.addr(), "RANKMESH_ETCD")
 
 	joined := background(func() (*Epoch, error) {
 		s, err := Open(j.ctx, j.config("a"))
@@ -178,28 +178,28 @@ func TestRanksStartBeforeEtcd(t *testing.T) {
 		defer s.Close()
 		return s.Join(j.ctx)
 	})
-	j.eventually("the reason in the log", func() bool { return j.logged(door.addr()) })
-	door.lead(startEtcd(t, etcdembed.Options{}).Endpoint())
+	j.eventually("the reason in the log", func() bool { return j.logged(relay.addr()) })
+	relay.lead(startEtcd(t, etcdembed.Options{}).Endpoint())
 	j.agree(1, "a", joined)
 }
 
 func TestEtcdRestartChangesNothing(t *testing.T) {
 	t.Parallel()
-	door, dir := newRelay(t), t.TempDir()
+	relay, dir := newRelay(t), t.TempDir()
 	etcd := startEtcd(t, etcdembed.Options{Dir: dir})
-	door.lead(etcd.Endpoint())
-	j := newJob(t, 2, 1, door.addr())
+	relay.lead(etcd.Endpoint())
+	j := newJob(t, 2, 1, relay.addr())
 	j.base.FailureTimeout = 4 * time.Second
 	all := j.start("a", "b")
 
-	door.lead("")
+	relay.lead("")
 	etcd.Close()
 	during := all[0].reform()
 	j.eventually("the outage in the log", func() bool { return j.logged("waiting for etcd at") })
 	if all[1].Wanted() {
 		t.Error("an outage makes a member want to reform")
 	}
-	door.lead(startEtcd(t, etcdembed.Options{Dir: dir}).Endpoint())
+	relay.lead(startEtcd(t, etcdembed.Options{Dir: dir}).Endpoint())
 	j.agree(2, "a b", during, all[1].reform())
 }
 
@@ -221,12 +221,12 @@ func TestLostLeaseAloneEndsNoEpoch(t *testing.T) {
 
 func TestWipedEtcd(t *testing.T) {
 	t.Parallel()
-	door := newRelay(t)
-	door.lead(startEtcd(t, etcdembed.Options{}).Endpoint())
-	j := newJob(t, 2, 1, door.addr())
+	relay := newRelay(t)
+	relay.lead(startEtcd(t, etcdembed.Options{}).Endpoint())
+	j := newJob(t, 2, 1, relay.addr())
 	j.base.FailureTimeout = 2 * time.Second
 	all := j.start("a", "b")
-	door.lead(startEtcd(t, etcdembed.Options{}).Endpoint())
+	relay.lead(startEtcd(t, etcdembed.Options{}).Endpoint())
 	j.fails(all[0].reform(), ErrWiped, "restart")
 
 	// A new run on the empty etcd is not mistaken for the old one.

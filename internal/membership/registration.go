@@ -81,7 +81,7 @@ func (c *connection) challenge(ctx context.Context, m Member) error {
 }
 
 // displace frees the name from a silent namesake. Ending its lease tells it
-// so, should it wake, and frees the chair if it had that.
+// so, should it wake, and deletes its notice if it was the coordinator.
 func (c *connection) displace(ctx context.Context, holder store.KV) error {
 	e, err := decode[entry](holder)
 	if err == nil {
@@ -139,7 +139,7 @@ func (c *connection) rewrite(ctx context.Context) error {
 	if holder.Revision != 0 {
 		err = &fault.Error{Class: fault.ErrEvicted, Rank: -1, Name: c.own.Name, Detail: fmt.Sprintf(
 			"another process has taken the name %q in job %q while this one did not answer: exit", c.own.Name, c.cfg.Job)}
-		c.setTrouble(err)
+		c.setLeaseErr(err)
 	}
 	return err
 }
@@ -154,12 +154,12 @@ func (c *connection) register(ctx context.Context, e entry) error {
 // restore stores the entry again after it has vanished.
 func (c *connection) restore(ctx context.Context) error { return c.locked(ctx, c.rewrite) }
 
-// setTrouble keeps a final error for good.
-func (c *connection) setTrouble(err error) {
+// setLeaseErr keeps a final error for good.
+func (c *connection) setLeaseErr(err error) {
 	c.mu.Lock()
-	changed := !isFinal(c.trouble) && (err != nil || c.trouble != nil)
+	changed := !isFinal(c.leaseErr) && (err != nil || c.leaseErr != nil)
 	if changed {
-		c.trouble = err
+		c.leaseErr = err
 	}
 	c.mu.Unlock()
 	if changed {
@@ -168,7 +168,7 @@ func (c *connection) setTrouble(err error) {
 }
 
 // keepAlive renews the lease, and registers again whenever it has run out.
-func (c *connection) keepAlive(seated func() bool) {
+func (c *connection) keepAlive(admitted func() bool) {
 	interval := c.cfg.FailureTimeout / 4
 	var err error
 	for lost := false; !isFinal(err); {
@@ -185,14 +185,14 @@ func (c *connection) keepAlive(seated func() bool) {
 		}
 		if lost {
 			err = c.locked(c.life, func(ctx context.Context) error {
-				// A request for a seat that was granted must not be made again.
-				c.own.Joining = c.own.Joining && !seated()
+				// A request to join that was granted must not be made again.
+				c.own.Joining = c.own.Joining && !admitted()
 				return c.rewrite(ctx)
 			})
 			lost = err != nil
 		}
-		c.setTrouble(err)
-		c.dropChair()
+		c.setLeaseErr(err)
+		c.dropNotice()
 	}
 }
 

@@ -35,7 +35,7 @@ type scenario struct {
 	size, minSize int
 	steps         int64
 	checkpoints   bool
-	faults        map[int]simFault // by the number of the point that they strike at
+	faults        map[int]simFault // by the number of the point that they linkFailure at
 	planted       plant
 	tracing       bool
 }
@@ -44,7 +44,7 @@ func randomScenario(seed uint64) scenario {
 	r := rand.New(rand.NewPCG(seed, 0))
 	c := scenario{seed: seed, size: 1 + r.IntN(5), steps: 1 + r.Int64N(5), checkpoints: r.IntN(2) == 0, faults: map[int]simFault{}}
 	c.minSize = 1 + r.IntN(c.size)
-	// Faults come close together, so that they strike during recoveries.
+	// Faults come close together, so that they linkFailure during recoveries.
 	point := r.IntN(c.size * (10 + 6*int(c.steps)))
 	for range 1 + r.IntN(6) {
 		point += 1 + r.IntN(12*c.size)
@@ -85,7 +85,7 @@ func TestSimulationRandom(t *testing.T) {
 	}
 }
 
-// Each fault strikes at each point of a job that admits a newcomer, and of one
+// Each fault failures at each point of a job that admits a newcomer, and of one
 // that recovers from a death.
 func TestSimulationEveryPoint(t *testing.T) {
 	schedules := 0

@@ -130,7 +130,7 @@ type proc struct {
 
 	dead, frozen, offline, leaving bool
 	frozenAt                       time.Duration
-	disturbed                      bool // a fault may have cost it its seat
+	disturbed                      bool // a fault may have got it evicted
 	outOfTouch                     int  // counts its losses of etcd
 }
 

@@ -2,7 +2,7 @@ package membership_test
 
 import "time"
 
-// A simFault strikes the process that has reached a point of the protocol.
+// A simFault failures the process that has reached a point of the protocol.
 type simFault struct {
 	name   string
 	inject func(*proc)

@@ -69,7 +69,7 @@ type SimSession struct {
 	own      entry
 	answered []answer
 	fenced   error
-	vacating bool
+	resigned bool
 	closed   bool
 }
 
@@ -97,7 +97,7 @@ func (c *SimSession) Wanted() bool                                         { ret
 func (c *SimSession) Expire() {
 	if c.leased() {
 		c.store.change(func(s *simState) { delete(s.entries, c.own.Name) })
-		c.dropChair()
+		c.dropNotice()
 	}
 }
 
@@ -116,8 +116,8 @@ func (c *SimSession) Resume() {
 		c.own.Joining = c.own.Joining && c.current.Load() == nil
 		_ = c.put()
 	}
-	if c.vacating {
-		c.dropChair()
+	if c.resigned {
+		c.dropNotice()
 	}
 	c.deliver()
 }
@@ -136,8 +136,8 @@ func (c *SimSession) put() error {
 	return c.fenced
 }
 
-func (c *SimSession) dropChair() {
-	if n := c.store.state.notice; n != nil && n.Chair.Incarnation == c.own.Incarnation {
+func (c *SimSession) dropNotice() {
+	if n := c.store.state.notice; n != nil && n.Coordinator.Incarnation == c.own.Incarnation {
 		c.store.change(func(s *simState) { s.notice, s.noticeRevision = nil, 0 })
 	}
 }
@@ -177,7 +177,7 @@ func (c *SimSession) register(_ context.Context, e entry) error {
 func (c *SimSession) swap(_ context.Context, h head, r *record, n *notice) (ok bool, err error) {
 	name := "write the record"
 	if r == nil {
-		name, c.vacating = "write the notice", false
+		name, c.resigned = "write the notice", false
 	}
 	err = c.call(name, func() error {
 		now := c.store.state.headVersion
@@ -194,11 +194,11 @@ func (c *SimSession) swap(_ context.Context, h head, r *record, n *notice) (ok b
 	return ok && err == nil, err
 }
 
-func (c *SimSession) vacate() {
-	c.vacating = true
+func (c *SimSession) resign() {
+	c.resigned = true
 	c.host.Later(func() {
-		if c.vacating && c.host.Online() {
-			c.dropChair()
+		if c.resigned && c.host.Online() {
+			c.dropNotice()
 		}
 	})
 }

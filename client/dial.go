@@ -9,6 +9,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/certs"
 	"github.com/rankmesh/rankmesh/internal/settings"
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
+	"github.com/rankmesh/rankmesh/internal/sidecar/remote"
 )
 
 // Dial becomes the driver of a rank that `rankmesh serve` runs, and returns its
@@ -65,7 +66,7 @@ func (d dialer) dial(ctx context.Context, target string) (*Comm, error) {
 	if err := d.resolve(target); err != nil {
 		return nil, err
 	}
-	world, err := d.attach(ctx)
+	world, err := remote.Attach(ctx, remote.Config{Endpoint: d.endpoint, Logger: d.logger, Debug: d.debug})
 	if err != nil {
 		return nil, err
 	}

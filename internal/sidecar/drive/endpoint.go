@@ -27,9 +27,9 @@ import (
 // DefaultPort is a served rank's usual port.
 const DefaultPort = "7400"
 
-// patience is how long a driver waits for its rank to listen, since the two are
+// maxWait is how long a driver waits for its rank to listen, since the two are
 // often started together.
-const patience = 30 * time.Second
+const maxWait = 30 * time.Second
 
 // An Endpoint says how to reach a served rank.
 type Endpoint struct {
@@ -56,7 +56,7 @@ func (e Endpoint) Open(ctx context.Context) (*Session, error) {
 	var refusal atomic.Pointer[error]
 	conn, err := grpc.NewClient("passthrough:///"+e.authority(),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return e.connect(ctx, &refusal) }),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: patience}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: maxWait}),
 		grpc.WithTransportCredentials(cmp.Or(e.Credentials, insecure.NewCredentials())),
 		grpc.WithChainStreamInterceptor(e.authorize),
 		grpc.WithStaticStreamWindowSize(4<<20), grpc.WithStaticConnWindowSize(1<<28),

@@ -16,23 +16,23 @@ import (
 
 // A Session is a driver's end of a Drive stream. It is safe for concurrent use.
 type Session struct {
-	conn   *grpc.ClientConn
-	stream grpc.ClientStream
-	life   context.Context
-	end    context.CancelCauseFunc
-	terms  *pb.DriveResponse_Terms
-	pulse  Pulse
-	tasks  sync.WaitGroup
+	conn     *grpc.ClientConn
+	stream   grpc.ClientStream
+	life     context.Context
+	end      context.CancelCauseFunc
+	terms    *pb.DriveResponse_Terms
+	watchdog Watchdog
+	tasks    sync.WaitGroup
 
 	wanted, failed, closing atomic.Bool
 
-	mu      sync.Mutex
-	lastID  uint64
-	calls   map[uint64]*Call
-	outbox  []*Call
-	writing bool
-	lost    *fault.Error // what calls get once the stream has ended
-	self    fault.Error  // the rank, to blame if it is lost
+	mu        sync.Mutex
+	lastID    uint64
+	calls     map[uint64]*Call
+	sendQueue []*Call
+	writing   bool
+	lost      *fault.Error // what calls get once the stream has ended
+	self      fault.Error  // the rank, to blame if it is lost
 }
 
 // open starts a session on conn, which it then owns. ctx bounds only that.
@@ -60,9 +60,9 @@ func open(ctx context.Context, conn *grpc.ClientConn) (*Session, error) {
 	}
 	timeout := time.Duration(s.terms.GetFailureTimeoutMs()) * time.Millisecond
 	s.tasks.Go(s.read)
-	s.tasks.Go(func() { s.beat(timeout) })
+	s.tasks.Go(func() { s.heartbeat(timeout) })
 	s.tasks.Go(func() {
-		if s.pulse.Watch(timeout, s.life.Done()) {
+		if s.watchdog.Watch(timeout, s.life.Done()) {
 			s.end(errors.New("it was silent for " + timeout.String()))
 		}
 	})
@@ -105,8 +105,8 @@ func (s *Session) Enter(epoch int64, rank int, name string) {
 	s.self = fault.Error{Epoch: epoch, Rank: rank, Name: name}
 }
 
-func (s *Session) beat(timeout time.Duration) {
-	ticker := time.NewTicker(timeout / BeatsPerTimeout)
+func (s *Session) heartbeat(timeout time.Duration) {
+	ticker := time.NewTicker(timeout / HeartbeatsPerTimeout)
 	defer ticker.Stop()
 	for {
 		select {
@@ -122,7 +122,7 @@ func (s *Session) beat(timeout time.Duration) {
 	}
 }
 
-// read alone writes to the callers' buffers, and so it alone fails their calls.
+// read is the only writer of the callers' buffers, so it also fails their calls.
 func (s *Session) read() {
 	err := s.receive()
 	detail := status.Convert(err).Message()
@@ -157,7 +157,7 @@ func (s *Session) receive() error {
 		if err := s.stream.RecvMsg(&in); err != nil {
 			return err
 		}
-		s.pulse.Heard()
+		s.watchdog.Reset()
 		if c == nil {
 			s.wanted.Store(in.Message.GetWanted())
 			s.failed.Store(in.Message.GetFailed())

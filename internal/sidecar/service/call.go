@@ -163,6 +163,6 @@ func (n *session) answer(c *call, err error) {
 		if n.stream.SendMsg(drive.Piece{Data: whole.Slice(at, min(at+drive.PieceBytes, size))}) != nil {
 			return
 		}
-		n.pulse.Heard() // it has made room, and the reader may be waiting for the lock
+		n.watchdog.Reset() // the driver is reading, though read may be waiting for the lock
 	}
 }

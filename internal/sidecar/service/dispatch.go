@@ -17,7 +17,7 @@ func (n *session) begin(c *call) (wait func() error) {
 		n.mu.Lock()
 		n.attached = true
 		n.mu.Unlock()
-		n.keeper.arrive()
+		n.manager.arrive()
 		return func() error { return n.attach(c) }
 	case *pb.DriveRequest_Collective_:
 		collective, err := c.collective(r.Collective)
@@ -131,7 +131,7 @@ func (c *call) post(send bool, peer, tag int64, element *pb.ElementType, data []
 }
 
 func (n *session) attach(c *call) error {
-	world, err := n.keeper.borrow(c.ctx)
+	world, err := n.manager.borrow(c.ctx)
 	if err != nil {
 		if c.ctx.Err() != nil {
 			err = fault.New(context.Canceled, "the served rank was still waiting for an epoch; `rankmesh status` says for whom")
@@ -141,7 +141,7 @@ func (n *session) attach(c *call) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.world = world
-	n.enlist(c, world)
+	n.register(c, world)
 	return nil
 }
 
@@ -160,7 +160,7 @@ func (n *session) reform(c *call, r *pb.DriveRequest_Reform) error {
 	defer n.mu.Unlock()
 	n.world, n.reforming = world, false
 	clear(n.comms)
-	n.enlist(c, world)
+	n.register(c, world)
 	return nil
 }
 
@@ -169,7 +169,7 @@ func (n *session) derive(c *call, r *pb.DriveRequest_Derive) error {
 	if child != nil {
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		n.enlist(c, child)
+		n.register(c, child)
 	}
 	return err
 }
@@ -189,8 +189,8 @@ func derive(ctx context.Context, parent backend.Comm, r *pb.DriveRequest_Derive)
 	}
 }
 
-// enlist gives a communicator a handle, and makes it a call's result. mu is held.
-func (n *session) enlist(c *call, comm backend.LocalComm) {
+// register gives a communicator a handle, and makes it a call's result. mu is held.
+func (n *session) register(c *call, comm backend.LocalComm) {
 	n.lastHandle++
 	n.comms[n.lastHandle] = comm
 	c.result.Communicator = drive.Describe(n.lastHandle, comm)

@@ -1,6 +1,6 @@
 // Package service is a rank that other programs drive over CollectiveService.
 //
-// The keeper holds the rank's world while nobody drives it, and takes it from
+// The manager holds the rank's world while nobody drives it, and takes it from
 // epoch to epoch. It lends the world to one session, or one unary call, at a
 // time.
 package service
@@ -32,8 +32,8 @@ const (
 	maxUnaryValues     = 1 << 16
 )
 
-// seatGrace lets a driver replace one whose end has not yet been noticed.
-const seatGrace = 500 * time.Millisecond
+// takeoverGrace lets a driver replace one whose end has not yet been noticed.
+const takeoverGrace = 500 * time.Millisecond
 
 var errStopping = fault.New(fault.ErrClosed, "the served rank is shutting down")
 
@@ -51,11 +51,11 @@ type Service struct {
 	pb.UnimplementedCollectiveServiceServer
 
 	bufferBytes uint64
-	seat        chan struct{} // held by the driver
+	driverLock  chan struct{} // held by the driver
 
 	started chan struct{} // closed once the next two are set
 	rank    backend.Rank
-	keeper  *keeper
+	manager *manager
 
 	life      context.Context // ends when Close begins
 	stop      context.CancelFunc
@@ -74,7 +74,7 @@ func Start(ctx context.Context, cfg Config) (*Service, error) {
 	}
 	s := &Service{
 		bufferBytes: uint64(cmp.Or(cfg.BufferBytes, defaultBufferBytes)),
-		seat:        make(chan struct{}, 1), started: make(chan struct{}),
+		driverLock:  make(chan struct{}, 1), started: make(chan struct{}),
 	}
 	s.life, s.stop = context.WithCancel(context.Background())
 	cfg.Rank.Services = func(r grpc.ServiceRegistrar) { pb.RegisterCollectiveServiceServer(r, s) }
@@ -83,7 +83,7 @@ func Start(ctx context.Context, cfg Config) (*Service, error) {
 		s.stop()
 		return nil, err
 	}
-	s.keeper = startKeeper(s.life, s.rank)
+	s.manager = startManager(s.life, s.rank)
 	close(s.started)
 	return s, nil
 }
@@ -93,21 +93,21 @@ func (s *Service) Addr() net.Addr { return s.rank.Addr() }
 
 // Done is closed once the rank has been closed, or can never be in an epoch
 // again. A rank whose job has finished is not done: it tells its drivers.
-func (s *Service) Done() <-chan struct{} { return s.keeper.done }
+func (s *Service) Done() <-chan struct{} { return s.manager.done }
 
 // Close lets the calls in progress end, leaves the job and stops serving. It
 // returns the reason if the rank was done before.
 func (s *Service) Close() (err error) {
 	s.closeOnce.Do(func() {
 		s.stop()
-		<-s.keeper.done
-		err = cmp.Or(s.keeper.err, s.rank.Close())
+		<-s.manager.done
+		err = cmp.Or(s.manager.err, s.rank.Close())
 	})
 	return err
 }
 
-// sit makes the caller the rank's driver until it calls rise.
-func (s *Service) sit(ctx context.Context) error {
+// acquire makes the caller the rank's only driver until it calls release.
+func (s *Service) acquire(ctx context.Context) error {
 	select {
 	case <-s.started:
 	case <-s.life.Done():
@@ -116,11 +116,11 @@ func (s *Service) sit(ctx context.Context) error {
 		return fault.New(ctx.Err(), "the served rank was still waiting for etcd")
 	}
 	select {
-	case s.seat <- struct{}{}:
+	case s.driverLock <- struct{}{}:
 		return nil
-	case <-time.After(seatGrace):
+	case <-time.After(takeoverGrace):
 		return fault.New(drive.ErrBusy, "the rank already has a driver, or a call without one in progress; a rank takes one at a time")
 	}
 }
 
-func (s *Service) rise() { <-s.seat }
+func (s *Service) release() { <-s.driverLock }

@@ -21,25 +21,25 @@ var errDetached = fault.New(fault.ErrClosed, "the rank is closed")
 // A session is one driver's stream.
 type session struct {
 	*Service
-	stream grpc.ServerStream
-	pulse  drive.Pulse
+	stream   grpc.ServerStream
+	watchdog drive.Watchdog
 
 	// open ends, with the reason, once no more calls are taken. It bounds the
 	// waits for an epoch; working bounds all other calls.
 	open, working context.Context
 	end           context.CancelCauseFunc
 
-	// running counts the calls that use the world, and replying those too that
-	// only have their answer left to send.
+	// running counts the calls that use the world. replying also counts those
+	// that have only their answer left to send.
 	running, replying sync.WaitGroup
 
 	sending sync.Mutex
-	upload  *call // the call whose data is arriving; the reader's alone
+	upload  *call // the call whose data is arriving; only read uses it
 
 	mu         sync.Mutex
 	attached   bool
 	world      backend.LocalComm
-	reforming  bool // a report may stand that no world has answered
+	reforming  bool // Reform has reported progress, and no epoch has opened since
 	comms      map[uint64]backend.LocalComm
 	lastHandle uint64
 	calls      map[uint64]*call
@@ -49,7 +49,7 @@ type session struct {
 
 // Drive implements [pb.CollectiveServiceServer].
 func (s *Service) Drive(stream grpc.BidiStreamingServer[pb.DriveRequest, pb.DriveResponse]) error {
-	if err := s.sit(stream.Context()); err != nil {
+	if err := s.acquire(stream.Context()); err != nil {
 		return drive.Status(err)
 	}
 	working, cancel := context.WithCancel(context.Background())
@@ -60,16 +60,16 @@ func (s *Service) Drive(stream grpc.BidiStreamingServer[pb.DriveRequest, pb.Driv
 
 	timeout := s.rank.FailureTimeout()
 	n.sending.Lock() // nothing may overtake the terms
-	go n.beat(working, timeout)
+	go n.heartbeat(working, timeout)
 	go n.read()
-	if n.pulse.Watch(timeout, n.open.Done()) {
+	if n.watchdog.Watch(timeout, n.open.Done()) {
 		n.end(fault.New(fault.ErrPeerLost, "its driver was silent for %v", timeout))
 	}
 
 	cause := context.Cause(n.open)
 	orderly := errors.Is(cause, fault.ErrClosed)
-	err := n.retire(orderly, cause, cancel)
-	s.rise()
+	err := n.detach(orderly, cause, cancel)
+	s.release()
 	if !orderly {
 		return drive.Status(cause)
 	}
@@ -80,8 +80,8 @@ func (s *Service) Drive(stream grpc.BidiStreamingServer[pb.DriveRequest, pb.Driv
 	return drive.Status(cause)
 }
 
-// retire takes the rank out of the driver's epoch, and gives the world back.
-func (n *session) retire(orderly bool, cause error, cancel context.CancelFunc) (err error) {
+// detach takes the rank out of the driver's epoch, and gives the world back.
+func (n *session) detach(orderly bool, cause error, cancel context.CancelFunc) (err error) {
 	leave := func(world backend.LocalComm) error {
 		if orderly {
 			return world.Leave()
@@ -101,10 +101,10 @@ func (n *session) retire(orderly bool, cause error, cancel context.CancelFunc) (
 		err = errors.Join(err, leave(n.world))
 	}
 	if n.attached {
-		n.keeper.depart(n.world == nil || n.reforming)
+		n.manager.depart(n.world == nil || n.reforming)
 	}
 	if n.world != nil {
-		n.keeper.giveBack(n.world)
+		n.manager.giveBack(n.world)
 	}
 	return err
 }
@@ -118,26 +118,26 @@ func (n *session) flush(timeout time.Duration, detached bool, closeErr error) {
 			n.refuse(n.closeID, closeErr)
 		}
 	}()
-	n.pulse.Heard()
-	n.pulse.Watch(timeout, flushed)
+	n.watchdog.Reset()
+	n.watchdog.Watch(timeout, flushed)
 }
 
-// beat sends the terms, then heartbeats, and at once any news of the epoch.
-func (n *session) beat(ctx context.Context, timeout time.Duration) {
+// heartbeat sends the terms, then heartbeats, and at once any news of the epoch.
+func (n *session) heartbeat(ctx context.Context, timeout time.Duration) {
 	n.send(&pb.DriveResponse{Event: &pb.DriveResponse_Terms_{Terms: &pb.DriveResponse_Terms{
 		FailureTimeoutMs: uint32(timeout.Milliseconds()), BufferBytes: n.bufferBytes, CallsInFlight: maxCallsInFlight,
 	}}})
 	n.sending.Unlock()
-	interval := timeout / drive.BeatsPerTimeout
-	look := time.NewTicker(min(interval, lookInterval))
-	defer look.Stop()
+	interval := timeout / drive.HeartbeatsPerTimeout
+	poll := time.NewTicker(min(interval, pollInterval))
+	defer poll.Stop()
 	var told [2]bool
 	for last := time.Now(); ; {
 		select {
 		case <-ctx.Done():
 			return
-		case now := <-look.C:
-			if wanted, failed := n.news(); told != [2]bool{wanted, failed} || now.Sub(last) >= interval {
+		case now := <-poll.C:
+			if wanted, failed := n.epochFlags(); told != [2]bool{wanted, failed} || now.Sub(last) >= interval {
 				told, last = [2]bool{wanted, failed}, now
 				n.sending.Lock()
 				n.send(&pb.DriveResponse{})
@@ -147,16 +147,16 @@ func (n *session) beat(ctx context.Context, timeout time.Duration) {
 	}
 }
 
-func (n *session) news() (wanted, failed bool) {
+func (n *session) epochFlags() (wanted, failed bool) {
 	n.mu.Lock()
 	world := n.world
 	n.mu.Unlock()
 	return world != nil && world.Wanted(), world != nil && world.Err() != nil
 }
 
-// send needs the lock on sending. The reader hears of a broken stream too.
+// send needs the lock on sending. It drops errors, since read reports a broken stream.
 func (n *session) send(m *pb.DriveResponse) {
-	m.Wanted, m.Failed = n.news()
+	m.Wanted, m.Failed = n.epochFlags()
 	_ = n.stream.SendMsg(m)
 }
 
@@ -176,7 +176,7 @@ func (n *session) read() {
 			return
 		}
 		if n.open.Err() == nil { // a driver that talks on must not delay the end
-			n.pulse.Heard()
+			n.watchdog.Reset()
 			n.take(&in)
 		}
 	}

@@ -19,24 +19,24 @@ import (
 // once lends the world to one call. The epoch goes on afterwards, since other
 // ranks may still be in the call.
 func (s *Service) once(ctx context.Context, f func(context.Context, backend.LocalComm) error) (*pb.Place, error) {
-	if err := s.sit(ctx); err != nil {
+	if err := s.acquire(ctx); err != nil {
 		return nil, err
 	}
-	defer s.rise()
+	defer s.release()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(s.life, func() { cancel(errStopping) })()
 
 	// Long enough for the job to get over a silent death.
-	patience := max(4*s.rank.FailureTimeout(), 10*time.Second)
-	joining, stop := context.WithTimeoutCause(ctx, patience, fault.New(fault.ErrPeerLost,
-		"the rank has been in no epoch for %v: it waits for other ranks, or they work on without it; see `rankmesh status`", patience))
+	maxWait := max(4*s.rank.FailureTimeout(), 10*time.Second)
+	joining, stop := context.WithTimeoutCause(ctx, maxWait, fault.New(fault.ErrPeerLost,
+		"the rank has been in no epoch for %v: it waits for other ranks, or they work on without it; see `rankmesh status`", maxWait))
 	defer stop()
-	world, err := s.keeper.borrow(joining)
+	world, err := s.manager.borrow(joining)
 	if err != nil {
 		return nil, err
 	}
-	defer s.keeper.giveBack(world)
+	defer s.manager.giveBack(world)
 	place := &pb.Place{Rank: wrapperspb.Int32(int32(world.Rank())), Size: int32(world.Size()), Epoch: uint32(world.Epoch())}
 	return place, f(ctx, world)
 }

@@ -1,8 +1,10 @@
-package client
+// Package remote is the backend of a program that drives a served rank.
+package remote
 
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 
@@ -13,11 +15,20 @@ import (
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
+// Config holds a driver's settings.
+type Config struct {
+	Endpoint drive.Endpoint
+	Logger   *slog.Logger
+	Debug    bool
+
+	_ struct{}
+}
+
 // A driver is one session with a served rank, through all its epochs.
 type driver struct {
-	dialer  dialer
+	config  Config
 	session *drive.Session
-	world   atomic.Pointer[remote] // the latest
+	world   atomic.Pointer[comm] // the latest
 
 	life      context.Context // ends when the latest world is closed
 	stop      context.CancelFunc
@@ -25,15 +36,15 @@ type driver struct {
 	evicted   atomic.Bool // the program has been told that the session is lost
 }
 
-// attach opens a session and waits for its first world.
-func (d dialer) attach(ctx context.Context) (*remote, error) {
-	session, err := d.endpoint.Open(ctx)
+// Attach opens a session and waits for its first world.
+func Attach(ctx context.Context, config Config) (backend.Comm, error) {
+	session, err := config.Endpoint.Open(ctx)
 	if err != nil {
 		return nil, err
 	}
-	v := &driver{dialer: d, session: session}
+	v := &driver{config: config, session: session}
 	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Attach_{Attach: new(pb.DriveRequest_Attach)}}}
-	var world *remote
+	var world *comm
 	if err = session.Do(ctx, c); err == nil {
 		world, err = v.enter(c.Result.GetCommunicator())
 	}
@@ -45,8 +56,8 @@ func (d dialer) attach(ctx context.Context) (*remote, error) {
 	return world, nil
 }
 
-func (d *driver) enter(described *pb.DriveResponse_Communicator) (*remote, error) {
-	world, err := d.newRemote(described)
+func (d *driver) enter(described *pb.DriveResponse_Communicator) (*comm, error) {
+	world, err := d.newComm(described)
 	if err != nil {
 		return nil, err
 	}
@@ -56,16 +67,16 @@ func (d *driver) enter(described *pb.DriveResponse_Communicator) (*remote, error
 	return world, nil
 }
 
-func (r *remote) Reform(ctx context.Context, progress membership.Progress) (backend.Comm, error) {
+func (r *comm) Reform(ctx context.Context, progress membership.Progress) (backend.Comm, error) {
 	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Reform_{Reform: &pb.DriveRequest_Reform{Progress: drive.StepProgress(progress)}}}}
-	var world *remote
+	var world *comm
 	err := r.do(ctx, c)
 	switch {
 	case err == nil:
 		world, err = r.enter(c.Result.GetCommunicator())
-	case !r.cutOff():
+	case !r.sessionLost():
 	case r.evicted.Swap(true):
-		world, err = r.redial(ctx)
+		return r.redial(ctx)
 	default:
 		err = r.eviction()
 	}
@@ -75,26 +86,26 @@ func (r *remote) Reform(ctx context.Context, progress membership.Progress) (back
 	return world, nil
 }
 
-// cutOff reports whether r is the latest world of a session that was lost.
-func (r *remote) cutOff() bool {
+// sessionLost reports whether r is the latest world of a session that was lost.
+func (r *comm) sessionLost() bool {
 	return r.world.Load() == r && r.life.Err() == nil && r.session.Lost() != nil
 }
 
 // eviction says that the job has gone on without this driver's state.
-func (r *remote) eviction() error {
+func (r *comm) eviction() error {
 	err := r.session.Lost()
-	err.Class, err.Detail = ErrEvicted, err.Detail+"; call Reform again to return as a newcomer"
+	err.Class, err.Detail = fault.ErrEvicted, err.Detail+"; call Reform again to return as a newcomer"
 	return err
 }
 
-func (r *remote) redial(ctx context.Context) (*remote, error) {
+func (r *comm) redial(ctx context.Context) (backend.Comm, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(r.life, cancel)()
 	r.session.Close()
-	world, err := r.dialer.attach(ctx)
-	if e, ok := errors.AsType[*Error](err); ok && (errors.Is(err, ErrPeerLost) || r.life.Err() != nil) {
-		return nil, fault.New(ErrClosed, "%s", e.Detail) // callers would loop on ErrPeerLost
+	world, err := Attach(ctx, r.config)
+	if e, ok := errors.AsType[*fault.Error](err); ok && (errors.Is(err, fault.ErrPeerLost) || r.life.Err() != nil) {
+		return nil, fault.New(fault.ErrClosed, "%s", e.Detail) // callers would loop on fault.ErrPeerLost
 	}
 	if err == nil {
 		r.world.Store(nil)
@@ -102,31 +113,31 @@ func (r *remote) redial(ctx context.Context) (*remote, error) {
 	return world, err
 }
 
-func (r *remote) Finish(ctx context.Context, progress membership.Progress) error {
+func (r *comm) Finish(ctx context.Context, progress membership.Progress) error {
 	finish := &pb.DriveRequest_Finish{Progress: drive.StepProgress(progress)}
 	err := r.do(ctx, &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Finish_{Finish: finish}}})
-	if err != nil && r.cutOff() {
+	if err != nil && r.sessionLost() {
 		r.evicted.Store(true)
 		return r.eviction()
 	}
 	return err
 }
 
-func (r *remote) Abort(class error, reason string) {
-	fail := &pb.DriveRequest_Fail{Reason: drive.Text(reason[:min(len(reason), 1024)]), Lost: errors.Is(class, ErrPeerLost)}
+func (r *comm) Abort(class error, reason string) {
+	fail := &pb.DriveRequest_Fail{Reason: drive.Text(reason[:min(len(reason), 1024)]), Lost: errors.Is(class, fault.ErrPeerLost)}
 	// It can fail only with the session, and that ends the epoch too.
 	_ = r.do(context.Background(), &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Fail_{Fail: fail}}})
 }
 
 // Err reports, without I/O, whether the epoch is known to have failed.
-func (r *remote) Err() error {
+func (r *comm) Err() error {
 	if r.session.Failed() {
-		return fault.New(ErrAborted, "epoch %d has failed", r.Epoch())
+		return fault.New(fault.ErrAborted, "epoch %d has failed", r.Epoch())
 	}
 	return nil
 }
 
-func (r *remote) Close() (err error) {
+func (r *comm) Close() (err error) {
 	request := func() error {
 		c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Close_{Close: new(pb.DriveRequest_Close)}}}
 		if err := r.do(context.Background(), c); c.Result != nil {

@@ -1,4 +1,4 @@
-package client
+package remote
 
 import (
 	"context"
@@ -13,8 +13,8 @@ import (
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
-// remote is the backend of a served rank.
-type remote struct {
+// A comm is a communicator of the served rank.
+type comm struct {
 	*driver
 	described *pb.DriveResponse_Communicator
 	members   []membership.Member
@@ -23,48 +23,48 @@ type remote struct {
 	worldRank int
 }
 
-func (d *driver) newRemote(described *pb.DriveResponse_Communicator) (*remote, error) {
-	r := &remote{driver: d, described: described, members: drive.Members(described)}
+func (d *driver) newComm(described *pb.DriveResponse_Communicator) (*comm, error) {
+	r := &comm{driver: d, described: described, members: drive.Members(described)}
 	var err error
 	if r.topology, err = drive.Topology(described); err != nil {
 		return nil, err
 	}
 	if r.Rank() < 0 || r.Rank() >= r.Size() {
-		return nil, fault.New(ErrMismatch, "the served rank says that it is rank %d of %d; give it and this program one version", r.Rank(), r.Size())
+		return nil, fault.New(fault.ErrMismatch, "the served rank says that it is rank %d of %d; give it and this program one version", r.Rank(), r.Size())
 	}
 	r.checker = drive.NewChecker(colls.Place{Rank: r.Rank(), Size: r.Size(), Topology: r.topology})
 	return r, nil
 }
 
-func (r *remote) Rank() int                    { return int(r.described.GetRank()) }
-func (r *remote) Size() int                    { return len(r.members) }
-func (r *remote) Epoch() int64                 { return r.described.GetEpoch() }
-func (r *remote) Members() []membership.Member { return slices.Clone(r.members) }
-func (r *remote) Topology() *colls.Topology    { return r.topology }
-func (r *remote) Verdict() membership.Verdict  { return drive.Verdict(r.described) }
-func (r *remote) Logger() *slog.Logger         { return r.dialer.logger }
-func (r *remote) Debug() bool                  { return r.dialer.debug }
-func (r *remote) Wanted() bool                 { return r.session.Wanted() }
+func (r *comm) Rank() int                    { return int(r.described.GetRank()) }
+func (r *comm) Size() int                    { return len(r.members) }
+func (r *comm) Epoch() int64                 { return r.described.GetEpoch() }
+func (r *comm) Members() []membership.Member { return slices.Clone(r.members) }
+func (r *comm) Topology() *colls.Topology    { return r.topology }
+func (r *comm) Verdict() membership.Verdict  { return drive.Verdict(r.described) }
+func (r *comm) Logger() *slog.Logger         { return r.config.Logger }
+func (r *comm) Debug() bool                  { return r.config.Debug }
+func (r *comm) Wanted() bool                 { return r.session.Wanted() }
 
 // do makes a call on the communicator.
-func (r *remote) do(ctx context.Context, c *drive.Call) error {
+func (r *comm) do(ctx context.Context, c *drive.Call) error {
 	c.Request.Communicator = r.described.GetHandle()
 	return r.session.Do(ctx, c)
 }
 
-// gaveUp ends the epoch if ctx has ended, as a rank in this process would. Left
+// checkContext ends the epoch if ctx has ended, as a rank in this process would. Left
 // to the served rank, the call might win the race with its cancellation.
-func (r *remote) gaveUp(ctx context.Context, call string) error {
+func (r *comm) checkContext(ctx context.Context, call string) error {
 	if ctx.Err() == nil {
 		return nil
 	}
-	r.Abort(ErrAborted, "gave up on "+call+": "+context.Cause(ctx).Error())
-	return &Error{Class: ctx.Err(), Call: call, Epoch: r.Epoch(), Rank: r.worldRank, Name: r.members[r.Rank()].Name}
+	r.Abort(fault.ErrAborted, "gave up on "+call+": "+context.Cause(ctx).Error())
+	return &fault.Error{Class: ctx.Err(), Call: call, Epoch: r.Epoch(), Rank: r.worldRank, Name: r.members[r.Rank()].Name}
 }
 
 // prepare checks a call here, where the caller's buffers and layouts are, so
 // that a refusal costs no round trip.
-func (r *remote) prepare(ctx context.Context, call *colls.Call) (*drive.Call, error) {
+func (r *comm) prepare(ctx context.Context, call *colls.Call) (*drive.Call, error) {
 	if err := r.checker.Check(call); err != nil {
 		return nil, err
 	}
@@ -73,7 +73,7 @@ func (r *remote) prepare(ctx context.Context, call *colls.Call) (*drive.Call, er
 			return nil, fault.Invalid("operator %q is a function of this program, which a served rank cannot run; use a built-in one, or Join", name)
 		}
 	}
-	if err := r.gaveUp(ctx, call.Kind.String()); err != nil {
+	if err := r.checkContext(ctx, call.Kind.String()); err != nil {
 		return nil, err
 	}
 	c := drive.Collective(call, r.Rank(), r.topology)
@@ -81,7 +81,7 @@ func (r *remote) prepare(ctx context.Context, call *colls.Call) (*drive.Call, er
 	return c, nil
 }
 
-func (r *remote) Do(ctx context.Context, call *colls.Call) error {
+func (r *comm) Do(ctx context.Context, call *colls.Call) error {
 	c, err := r.prepare(ctx, call)
 	if err != nil {
 		return err
@@ -89,7 +89,7 @@ func (r *remote) Do(ctx context.Context, call *colls.Call) error {
 	return r.session.Do(ctx, c)
 }
 
-func (r *remote) Start(ctx context.Context, call *colls.Call) backend.Request {
+func (r *comm) Start(ctx context.Context, call *colls.Call) backend.Request {
 	c, err := r.prepare(ctx, call)
 	if err != nil {
 		return backend.Completed{Err: err}
@@ -98,7 +98,7 @@ func (r *remote) Start(ctx context.Context, call *colls.Call) backend.Request {
 	return c
 }
 
-func (r *remote) Post(ctx context.Context, m backend.Message) backend.MessageRequest {
+func (r *comm) Post(ctx context.Context, m backend.Message) backend.MessageRequest {
 	c, name := &drive.Call{Request: &pb.DriveRequest{Communicator: r.described.GetHandle()}}, "recv"
 	peer, tag, element, size := int64(m.Peer), int64(m.Tag), drive.ElementType(m.Type), uint64(len(m.Data))
 	if m.Send {
@@ -108,31 +108,31 @@ func (r *remote) Post(ctx context.Context, m backend.Message) backend.MessageReq
 		c.Request.Call = &pb.DriveRequest_Receive_{Receive: &pb.DriveRequest_Receive{Source: peer, Tag: tag, Type: element, ReceiveBytes: size}}
 		c.Recv = drive.Whole(m.Data)
 	}
-	if err := r.gaveUp(ctx, name); err != nil {
+	if err := r.checkContext(ctx, name); err != nil {
 		return backend.Completed{Err: err}
 	}
 	r.session.Start(ctx, c)
-	return remoteMessage{c, m.Type.Size()}
+	return message{c, m.Type.Size()}
 }
 
-type remoteMessage struct {
+type message struct {
 	*drive.Call
 	elementSize int
 }
 
-func (m remoteMessage) Envelope() backend.Envelope {
+func (m message) Envelope() backend.Envelope {
 	return backend.Envelope{Source: int(m.Result.GetSource()), Tag: int(m.Result.GetTag()), Count: int(m.Result.GetDataBytes()) / m.elementSize}
 }
 
-func (r *remote) derive(ctx context.Context, name string, d *pb.DriveRequest_Derive) (backend.Comm, error) {
-	if err := r.gaveUp(ctx, name); err != nil {
+func (r *comm) derive(ctx context.Context, name string, d *pb.DriveRequest_Derive) (backend.Comm, error) {
+	if err := r.checkContext(ctx, name); err != nil {
 		return nil, err
 	}
 	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Derive_{Derive: d}}}
 	if err := r.do(ctx, c); err != nil || c.Result.GetCommunicator() == nil {
 		return nil, err
 	}
-	child, err := r.newRemote(c.Result.GetCommunicator())
+	child, err := r.newComm(c.Result.GetCommunicator())
 	if err != nil {
 		return nil, err
 	}
@@ -140,16 +140,16 @@ func (r *remote) derive(ctx context.Context, name string, d *pb.DriveRequest_Der
 	return child, nil
 }
 
-func (r *remote) Split(ctx context.Context, color, key int) (backend.Comm, error) {
+func (r *comm) Split(ctx context.Context, color, key int) (backend.Comm, error) {
 	shape := &pb.DriveRequest_Split{Color: int64(color), Key: int64(key)}
 	return r.derive(ctx, "split", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Split{Split: shape}})
 }
 
-func (r *remote) Dup(ctx context.Context) (backend.Comm, error) {
+func (r *comm) Dup(ctx context.Context) (backend.Comm, error) {
 	return r.derive(ctx, "dup", new(pb.DriveRequest_Derive))
 }
 
-func (r *remote) Cart(ctx context.Context, dims []int, periods []bool) (backend.Comm, error) {
+func (r *comm) Cart(ctx context.Context, dims []int, periods []bool) (backend.Comm, error) {
 	if _, err := colls.NewCart(r.Rank(), r.Size(), dims, periods); err != nil {
 		return nil, err
 	}
@@ -157,7 +157,7 @@ func (r *remote) Cart(ctx context.Context, dims []int, periods []bool) (backend.
 	return r.derive(ctx, "cart", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Cart{Cart: shape}})
 }
 
-func (r *remote) CartSub(ctx context.Context, remain []bool) (backend.Comm, error) {
+func (r *comm) CartSub(ctx context.Context, remain []bool) (backend.Comm, error) {
 	if _, _, _, err := r.topology.Sub(remain); err != nil {
 		return nil, err
 	}
@@ -165,7 +165,7 @@ func (r *remote) CartSub(ctx context.Context, remain []bool) (backend.Comm, erro
 	return r.derive(ctx, "cart_sub", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_CartSub{CartSub: shape}})
 }
 
-func (r *remote) Graph(ctx context.Context, sources, destinations []int) (backend.Comm, error) {
+func (r *comm) Graph(ctx context.Context, sources, destinations []int) (backend.Comm, error) {
 	if _, err := colls.NewGraph(r.Rank(), r.Size(), sources, destinations); err != nil {
 		return nil, err
 	}

@@ -80,14 +80,14 @@ func (s *Session) submit(ctx context.Context, c *Call) (writer bool) {
 	c.Request.Id, s.calls[s.lastID] = s.lastID, c
 	c.users.Store(2)
 	c.unwatch = context.AfterFunc(ctx, func() { s.cancel(c) })
-	s.outbox = append(s.outbox, c)
+	s.sendQueue = append(s.sendQueue, c)
 	writer, s.writing = !s.writing, true
 	return writer
 }
 
 // post queues a message that gets no answer. mu is held.
 func (s *Session) post(r *pb.DriveRequest) {
-	if s.outbox = append(s.outbox, &Call{Request: r}); !s.writing {
+	if s.sendQueue = append(s.sendQueue, &Call{Request: r}); !s.writing {
 		s.writing = true
 		go s.drain()
 	}
@@ -115,8 +115,8 @@ func (s *Session) drain() {
 func (s *Session) next() *Call {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c := s.outbox[0]
-	s.outbox[0], s.outbox = nil, s.outbox[1:]
+	c := s.sendQueue[0]
+	s.sendQueue[0], s.sendQueue = nil, s.sendQueue[1:]
 	return c
 }
 
@@ -124,7 +124,7 @@ func (s *Session) next() *Call {
 func (s *Session) more() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.writing = len(s.outbox) > 0
+	s.writing = len(s.sendQueue) > 0
 	return s.writing
 }
 

@@ -44,7 +44,7 @@ func (n *session) begin(c *call) (wait func() error) {
 			c.comm.Abort(class, brief(r.Fail.GetReason(), "its driver gave up"))
 		}
 		return outcome(nil)
-	default:
+	case *pb.DriveRequest_Close_:
 		if c.comm == nil {
 			return outcome(nil)
 		}
@@ -52,8 +52,12 @@ func (n *session) begin(c *call) (wait func() error) {
 		defer n.mu.Unlock()
 		delete(n.comms, c.request.GetCommunicator())
 		return c.comm.Close
+	default:
+		return outcome(errUnknownCall)
 	}
 }
+
+var errUnknownCall = fault.Invalid("the request names no call that this rank knows; upgrade the rank")
 
 func outcome(err error) func() error { return func() error { return err } }
 

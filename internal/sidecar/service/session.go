@@ -197,8 +197,8 @@ func (n *session) take(in *drive.Incoming[*pb.DriveRequest]) {
 		if n.upload, err = n.admit(request); err != nil {
 			n.refuse(request.GetId(), err)
 		}
-	case request.GetId() != 0 && in.Len() == 0:
-		n.refuse(request.GetId(), fault.Invalid("the request names no call that this rank knows; upgrade the rank"))
+	case request.GetId() != 0 && (in.Len() == 0 || len(request.ProtoReflect().GetUnknown()) > 0):
+		n.refuse(request.GetId(), errUnknownCall)
 		return
 	}
 	c := n.upload

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/encoding/prototext"
+	"google.golang.org/protobuf/encoding/protowire"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
@@ -118,6 +119,18 @@ func TestBadRequestsBreakNothing(t *testing.T) {
 	s.send(new(pb.DriveRequest)) // a heartbeat may come between pieces
 	if r := s.want(`data: "z"`, ok, ""); string(r.GetData()) != "az" {
 		t.Errorf("two pieces gave %q", r.GetData())
+	}
+}
+
+func TestACallOfALaterVersionIsRefused(t *testing.T) {
+	s := lone(t)
+	for _, data := range []string{"", "its data"} {
+		r := parse(t, world)
+		r.Data = []byte(data)
+		r.ProtoReflect().SetUnknown(protowire.AppendBytes(protowire.AppendTag(nil, 99, protowire.BytesType), nil))
+		s.send(r)
+		s.want("", invalid, "no call")
+		s.healthy()
 	}
 }
 

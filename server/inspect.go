@@ -34,7 +34,7 @@ func (i inspector) GetTopology(context.Context, *pb.GetTopologyRequest) (*pb.Get
 		})
 	}
 	for _, c := range e.open() {
-		begun, _ := c.channel.Ledger.Counts()
+		begun, _ := c.channel.Log.Counts()
 		reply.Communicators = append(reply.Communicators, &pb.CommunicatorView{
 			Id: c.id, World: c.IsWorld(), Rank: new(int32(c.rank)), Members: narrow(c.members), Calls: begun,
 			Dims: narrow(c.topology.Dims()), Periods: c.topology.Periods(),

@@ -57,7 +57,7 @@ func (r *localRank) status() rankStatus {
 }
 
 func (c *comm) status() commStatus {
-	s := commStatus{comm: c, calls: c.channel.Ledger.Recent(recentCalls)}
+	s := commStatus{comm: c, calls: c.channel.Log.Recent(recentCalls)}
 	if n := len(s.calls); n > 0 && s.calls[n-1].Running {
 		s.calls[n-1].Elapsed = time.Since(s.calls[n-1].Start)
 	}

@@ -82,7 +82,7 @@ func settledRanks(ctx context.Context, look statusSource, least int) ([]string, 
 		return nil, client.ErrFinished
 	case len(report.Ranks) < max(least, 1):
 		return nil, fmt.Errorf("%w: it has %d ranks, and %d are wanted", errUnsettled, len(report.Ranks), max(least, 1))
-	case slices.ContainsFunc(report.Ranks, func(r survey.Rank) bool { return r.Number < 0 || r.Status == nil && !r.Hidden }):
+	case slices.ContainsFunc(report.Ranks, func(r survey.Rank) bool { return r.Number < 0 || r.Status == nil && !r.Inaccessible }):
 		diagnosis, _ := report.Diagnose()
 		return nil, fmt.Errorf("%w: %s", errUnsettled, cmp.Or(report.Note, diagnosis))
 	}

@@ -111,10 +111,10 @@ func (f *explainFlags) run(cmd *cobra.Command, args []string) error {
 	}
 }
 
-func (f *explainFlags) subject(c *algo.Collective) (*explain.Subject, error) {
-	s := &explain.Subject{Collective: c, Ranks: f.ranks, PerNode: f.perNode, Root: f.root}
-	if f.svg != "" && f.ranks > explain.MostDrawn {
-		return nil, fmt.Errorf("a picture holds up to %d ranks; lower --ranks, or leave out --svg", explain.MostDrawn)
+func (f *explainFlags) subject(c *algo.Collective) (*explain.Scenario, error) {
+	s := &explain.Scenario{Collective: c, Ranks: f.ranks, PerNode: f.perNode, Root: f.root}
+	if f.svg != "" && f.ranks > explain.MaxDrawnRanks {
+		return nil, fmt.Errorf("a picture holds up to %d ranks; lower --ranks, or leave out --svg", explain.MaxDrawnRanks)
 	}
 	for _, limit := range []struct {
 		flag          string

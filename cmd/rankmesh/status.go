@@ -84,7 +84,7 @@ type statusSource func(context.Context) (*survey.Report, error)
 // source decides whom to ask, from the arguments and then the variables.
 func (f *statusFlags) source(address string) (statusSource, error) {
 	r := new(settings.Reader)
-	surveyor, err := f.surveyor(r)
+	client, err := f.client(r)
 	if err != nil {
 		return nil, err
 	}
@@ -93,7 +93,7 @@ func (f *statusFlags) source(address string) (statusSource, error) {
 		return nil, errors.New("give either a rank's address, or --etcd and --job")
 	}
 	if address == "" && !named && r.Get("ETCD") == "" {
-		if address = neighbour(r); address == "" {
+		if address = localRankAddress(r); address == "" {
 			return nil, errors.New("no job to show: give a rank's address, or --etcd and --job, or set RANKMESH_ETCD and RANKMESH_JOB")
 		}
 	}
@@ -101,7 +101,7 @@ func (f *statusFlags) source(address string) (statusSource, error) {
 		if address, err = rankAddress(address); err != nil {
 			return nil, err
 		}
-		return func(ctx context.Context) (*survey.Report, error) { return surveyor.FromRank(ctx, address) }, nil
+		return func(ctx context.Context) (*survey.Report, error) { return client.FromRank(ctx, address) }, nil
 	}
 
 	etcd := settings.Etcd{Endpoints: []string{f.etcd}}
@@ -117,15 +117,15 @@ func (f *statusFlags) source(address string) (statusSource, error) {
 	}
 	fallback := ""
 	if !named {
-		fallback, _ = rankAddress(neighbour(r)) // without one, etcd's error stands
+		fallback, _ = rankAddress(localRankAddress(r)) // without one, etcd's error stands
 	}
 	return func(ctx context.Context) (*survey.Report, error) {
-		report, err := surveyor.FromEtcd(ctx, cfg)
+		report, err := client.FromEtcd(ctx, cfg)
 		if err == nil || fallback == "" {
 			return report, err
 		}
 		// A job runs on while etcd is away.
-		if report, _ = surveyor.FromRank(ctx, fallback); report == nil {
+		if report, _ = client.FromRank(ctx, fallback); report == nil {
 			return nil, err
 		}
 		report.Note = fmt.Sprintf("asked the rank at %s, since etcd gave: %v", fallback, err)
@@ -133,12 +133,12 @@ func (f *statusFlags) source(address string) (statusSource, error) {
 	}, r.Err()
 }
 
-func (f *statusFlags) surveyor(r *settings.Reader) (survey.Surveyor, error) {
+func (f *statusFlags) client(r *settings.Reader) (survey.Client, error) {
 	timeout, err := durationFlag("timeout", f.timeout)
 	if err != nil {
-		return survey.Surveyor{}, err
+		return survey.Client{}, err
 	}
-	s := survey.Surveyor{Credentials: insecure.NewCredentials(), Timeout: timeout}
+	s := survey.Client{Credentials: insecure.NewCredentials(), Timeout: timeout}
 	if source := r.TLS(new(certs.Files), "TLS"); source != nil {
 		s.Credentials = source.Peer()
 		settings.Fill(r, &s.Token, "TOKEN_FILE", settings.Token)
@@ -146,8 +146,8 @@ func (f *statusFlags) surveyor(r *settings.Reader) (survey.Surveyor, error) {
 	return s, r.Err()
 }
 
-// neighbour returns the address of the rank whose variables we share, if known.
-func neighbour(r *settings.Reader) string {
+// localRankAddress returns the address of the rank whose variables we share, if known.
+func localRankAddress(r *settings.Reader) string {
 	if target := r.Get("TARGET"); target != "" {
 		return target
 	}

@@ -14,19 +14,19 @@ import (
 )
 
 const (
-	kept   = 64 // calls remembered
-	shared = 8  // calls shown to a peer
+	capacity   = 64 // calls in a Log
+	summarized = 8  // calls in a Summary
 
-	// historyMultiplier is odd, so that histories that differ go on differing.
+	// historyMultiplier is odd, so multiplying by it never maps two running hashes to one.
 	historyMultiplier = 0x9e3779b97f4a7c15
 )
 
-// A Ledger is the record of one rank's calls on one communicator. It is safe
+// A Log is the record of one rank's calls on one communicator. It is safe
 // for concurrent use, and its zero value is empty.
-type Ledger struct {
+type Log struct {
 	mu           sync.Mutex
 	begun, ended uint64
-	entries      [kept]entry
+	entries      [capacity]entry
 }
 
 type entry struct {
@@ -38,39 +38,39 @@ type entry struct {
 }
 
 // Begin records the next call, and returns the header for its chunks.
-func (l *Ledger) Begin(d *Descriptor, now time.Time) chunk.Header {
+func (l *Log) Begin(d *Descriptor, now time.Time) chunk.Header {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	before := l.entries[l.begun%kept].history
+	before := l.entries[l.begun%capacity].history
 	l.begun++
-	e := &l.entries[l.begun%kept]
+	e := &l.entries[l.begun%capacity]
 	*e = entry{call: d.Append(e.call[:0]), start: now}
 	e.history = before*historyMultiplier + xxhash.Sum64(e.call)
 	return chunk.Header{Seq: l.begun, History: e.history, Call: e.call}
 }
 
 // End records how the latest call went.
-func (l *Ledger) End(elapsed time.Duration, err error) {
+func (l *Log) End(elapsed time.Duration, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	e := &l.entries[l.begun%kept]
+	e := &l.entries[l.begun%capacity]
 	l.ended, e.elapsed, e.err = l.begun, elapsed, err
 }
 
 // Counts returns how many calls have begun and how many have ended.
-func (l *Ledger) Counts() (begun, ended uint64) {
+func (l *Log) Counts() (begun, ended uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.begun, l.ended
 }
 
-// Log returns the record to show to a peer.
-func (l *Ledger) Log(communicator uint64) *pb.CallLog {
+// Summary returns the count, the running hash and the latest calls, for a peer to compare.
+func (l *Log) Summary(communicator uint64) *pb.CallLog {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	log := &pb.CallLog{Communicator: communicator, Calls: l.begun, History: l.entries[l.begun%kept].history}
-	for seq := l.begun - min(l.begun, shared) + 1; seq <= l.begun; seq++ {
-		log.Recent = append(log.Recent, bytes.Clone(l.entries[seq%kept].call))
+	log := &pb.CallLog{Communicator: communicator, Calls: l.begun, History: l.entries[l.begun%capacity].history}
+	for seq := l.begun - min(l.begun, summarized) + 1; seq <= l.begun; seq++ {
+		log.Recent = append(log.Recent, bytes.Clone(l.entries[seq%capacity].call))
 	}
 	return log
 }
@@ -84,29 +84,29 @@ type Difference struct {
 	Ours, Theirs Descriptor
 }
 
-// Compare returns where a peer's log differs from ours, as far as both have
-// come and remember, or nil.
-func (l *Ledger) Compare(theirs *pb.CallLog) *Difference {
+// Compare returns the first difference between a peer's summary and this log,
+// or nil. Only calls that both sides have begun and still hold are compared.
+func (l *Log) Compare(theirs *pb.CallLog) *Difference {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	recent := theirs.GetRecent()
 	for i, call := range recent {
 		seq := theirs.GetCalls() - uint64(len(recent)-1-i)
-		if ours := l.entries[seq%kept].call; l.remembers(seq) && !bytes.Equal(ours, call) {
+		if ours := l.entries[seq%capacity].call; l.holds(seq) && !bytes.Equal(ours, call) {
 			return &Difference{Seq: seq, Ours: Decode(ours), Theirs: Decode(call)}
 		}
 	}
-	if seq := theirs.GetCalls(); l.remembers(seq) && l.entries[seq%kept].history != theirs.GetHistory() {
+	if seq := theirs.GetCalls(); l.holds(seq) && l.entries[seq%capacity].history != theirs.GetHistory() {
 		return &Difference{Seq: seq, Earlier: true}
 	}
 	return nil
 }
 
-func (l *Ledger) remembers(seq uint64) bool {
-	return seq >= 1 && seq <= l.begun && l.begun-seq < kept
+func (l *Log) holds(seq uint64) bool {
+	return seq >= 1 && seq <= l.begun && l.begun-seq < capacity
 }
 
-// A Call is one call as the ledger remembers it.
+// A Call is one call as the log holds it.
 type Call struct {
 	Descriptor
 	Seq     uint64
@@ -117,12 +117,12 @@ type Call struct {
 }
 
 // Recent returns the latest calls, n at most, oldest first.
-func (l *Ledger) Recent(n int) []Call {
+func (l *Log) Recent(n int) []Call {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var calls []Call
-	for seq := l.begun - min(l.begun, uint64(n), kept) + 1; seq <= l.begun; seq++ {
-		e := &l.entries[seq%kept]
+	for seq := l.begun - min(l.begun, uint64(n), capacity) + 1; seq <= l.begun; seq++ {
+		e := &l.entries[seq%capacity]
 		calls = append(calls, Call{Decode(e.call), seq, e.start, e.elapsed, seq > l.ended, e.err})
 	}
 	return calls

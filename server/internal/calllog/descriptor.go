@@ -24,7 +24,7 @@ type Descriptor struct {
 }
 
 // Append appends d as a rankmesh.v1.CallDescriptor. Ranks compare these bytes,
-// so the encoding is spelt out and does not vary with the protobuf library.
+// so it is encoded by hand: the protobuf library promises no stable encoding.
 func (d *Descriptor) Append(b []byte) []byte {
 	b = appendText(b, 1, d.Collective)
 	b = appendText(b, 2, d.Type)
@@ -48,8 +48,8 @@ func appendText(b []byte, field protowire.Number, s string) []byte {
 	return protowire.AppendString(protowire.AppendTag(b, field, protowire.BytesType), s)
 }
 
-// Decode reads what Append wrote. Bytes that are no descriptor give one that
-// says so.
+// Decode reads what Append wrote. Malformed bytes give the collective
+// "(unreadable)".
 func Decode(b []byte) Descriptor {
 	var m pb.CallDescriptor
 	if proto.Unmarshal(b, &m) != nil {
@@ -73,7 +73,7 @@ func (d *Descriptor) Title(seq uint64) string {
 	return title
 }
 
-// Contrast words the fields in which two descriptors differ, once for each.
+// Contrast lists the fields in which two descriptors differ, with each one's values.
 func Contrast(a, b Descriptor) (ofA, ofB string) {
 	var left, right []string
 	for _, f := range [][3]string{
@@ -90,7 +90,7 @@ func Contrast(a, b Descriptor) (ofA, ofB string) {
 			left, right = append(left, f[0]+" "+f[1]), append(right, f[0]+" "+f[2])
 		}
 		if a.Collective != b.Collective {
-			break // the rest follows from that
+			break // different collectives have different fields anyway
 		}
 	}
 	if left == nil {

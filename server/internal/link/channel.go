@@ -23,8 +23,8 @@ const maxChannels = 4096
 type Channel struct {
 	mesh *Mesh
 	id   uint64
-	// Ledger records the collectives.
-	Ledger calllog.Ledger
+	// Log records the collectives.
+	Log calllog.Log
 
 	wake   chan struct{}
 	ports  map[int]*Stream // the user's own view of streams
@@ -160,13 +160,13 @@ func (m *Mesh) Progress() uint64 {
 func (c *Channel) Begin(d *calllog.Descriptor, now time.Time) chunk.Header {
 	c.progress.Add(1)
 	c.muted.Store(true)
-	return c.Ledger.Begin(d, now)
+	return c.Log.Begin(d, now)
 }
 
 // End records the outcome of the collective in progress.
 func (c *Channel) End(elapsed time.Duration, err error) {
 	c.Rest()
-	c.Ledger.End(elapsed, err)
+	c.Log.End(elapsed, err)
 	if m := c.mesh; m.owing.Load() {
 		m.mu.Lock()
 		defer m.mu.Unlock()
@@ -178,7 +178,7 @@ func (c *Channel) End(elapsed time.Duration, err error) {
 func (c *Channel) Err(ctx context.Context) error {
 	m := c.mesh
 	if last := c.lastCall.Load(); last != math.MaxUint64 {
-		if begun, _ := c.Ledger.Counts(); begun > last {
+		if begun, _ := c.Log.Counts(); begun > last {
 			m.mu.Lock()
 			m.failLeft(c.leaver)
 			m.mu.Unlock()
@@ -270,7 +270,7 @@ func (m *Mesh) failClosed(rank int) {
 // Foreign fails the epoch because a peer sent a chunk of another call.
 func (c *Channel) Foreign(rank int, h *chunk.Header) error {
 	m := c.mesh
-	d := c.Ledger.Compare(&pb.CallLog{Calls: h.Seq, History: h.History, Recent: [][]byte{h.Call}})
+	d := c.Log.Compare(&pb.CallLog{Calls: h.Seq, History: h.History, Recent: [][]byte{h.Call}})
 	if d == nil || d.Earlier {
 		// The peer has the call that differs, and can name it.
 		m.mu.Lock()
@@ -287,7 +287,7 @@ func (c *Channel) Foreign(rank int, h *chunk.Header) error {
 	if d != nil {
 		m.differ(rank, d)
 	}
-	begun, _ := c.Ledger.Counts()
+	begun, _ := c.Log.Counts()
 	theirs := calllog.Decode(h.Call)
 	m.fail(fault.ErrMismatch, rank, "%s sent data for %s to %s, which is in call #%d",
 		m.Who(rank), theirs.Title(h.Seq), m.Who(m.cfg.Rank), begun)
@@ -305,7 +305,7 @@ func (c *Channel) Close() {
 	for rank, s := range c.streams {
 		s.peer.waited += time.Duration(s.waited.Load())
 		if unread := s.Peek(); unread != nil && unread.History != 0 {
-			if d := c.Ledger.Compare(&pb.CallLog{Calls: unread.Seq, History: unread.History, Recent: [][]byte{unread.Call}}); d != nil {
+			if d := c.Log.Compare(&pb.CallLog{Calls: unread.Seq, History: unread.History, Recent: [][]byte{unread.Call}}); d != nil {
 				m.differ(rank, d)
 			}
 		}

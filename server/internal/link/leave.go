@@ -20,7 +20,7 @@ func (m *Mesh) Goodbye(reforming bool) {
 	m.goodbye = &pb.Goodbye{Rank: int32(m.cfg.Rank), Reforming: reforming}
 	for _, c := range m.channels {
 		if c.open {
-			m.goodbye.Logs = append(m.goodbye.Logs, c.Ledger.Log(c.id))
+			m.goodbye.Logs = append(m.goodbye.Logs, c.Log.Summary(c.id))
 		}
 	}
 	m.flood(&pb.Signal{Kind: &pb.Signal_Goodbye{Goodbye: m.goodbye}})
@@ -59,7 +59,7 @@ func (m *Mesh) Leave() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, c := range m.channels {
-		if begun, _ := c.Ledger.Counts(); begun > c.lastCall.Load() && !c.leaver.GetReforming() {
+		if begun, _ := c.Log.Counts(); begun > c.lastCall.Load() && !c.leaver.GetReforming() {
 			m.fail(fault.ErrMismatch, int(c.leaver.GetRank()), "%s made %d calls on a communicator, but %s left after %d",
 				m.Who(m.cfg.Rank), begun, m.Who(int(c.leaver.GetRank())), c.lastCall.Load())
 		}
@@ -127,10 +127,10 @@ func (m *Mesh) compareGoodbye(g *pb.Goodbye) (caughtUp bool) {
 		if c == nil {
 			continue
 		}
-		if d := c.Ledger.Compare(log); d != nil {
+		if d := c.Log.Compare(log); d != nil {
 			m.differ(int(g.GetRank()), d)
 		}
-		if _, ended := c.Ledger.Counts(); ended < log.GetCalls() {
+		if _, ended := c.Log.Counts(); ended < log.GetCalls() {
 			caughtUp = false
 		}
 	}

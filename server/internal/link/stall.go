@@ -52,7 +52,7 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 	if waited >= st.logAfter {
 		st.logAfter *= 2
 		w, title := m.wait(c), "a send or receive"
-		for _, call := range c.Ledger.Recent(1) {
+		for _, call := range c.Log.Recent(1) {
 			title = call.Title(call.Seq)
 		}
 		m.spawn(func() { // a log handler may block
@@ -65,7 +65,7 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 // probe shows a peer our calls. mu is held.
 func (m *Mesh) probe(c *Channel, p *peer) {
 	if p.up() {
-		p.link.post(&pb.Signal{Kind: &pb.Signal_Probe{Probe: &pb.Probe{Log: c.Ledger.Log(c.id)}}})
+		p.link.post(&pb.Signal{Kind: &pb.Signal_Probe{Probe: &pb.Probe{Log: c.Log.Summary(c.id)}}})
 	}
 }
 
@@ -76,11 +76,11 @@ func (m *Mesh) answerProbe(l *link, log *pb.CallLog) {
 	reply := &pb.ProbeReply{Communicator: id, Sequence: log.GetCalls(), RootRank: int32(m.cfg.Rank)}
 	asked := m.channels[id]
 	if asked != nil {
-		if d := asked.Ledger.Compare(log); d != nil {
+		if d := asked.Log.Compare(log); d != nil {
 			m.differ(l.peer.rank, d)
 			return
 		}
-		begun, _ := asked.Ledger.Counts()
+		begun, _ := asked.Log.Counts()
 		reply.RootEntered = begun >= log.GetCalls()
 	}
 	if c := m.stalled(asked); c != nil {
@@ -117,7 +117,7 @@ func (m *Mesh) noteRoot(from int, r *pb.ProbeReply) {
 	if c == nil || c.stall.peer == nil || c.stall.peer.rank != from || !m.isRank(r.GetRootRank()) {
 		return
 	}
-	if begun, _ := c.Ledger.Counts(); begun != r.GetSequence() {
+	if begun, _ := c.Log.Counts(); begun != r.GetSequence() {
 		return
 	}
 	if i := slices.Index(r.GetPath(), int32(m.cfg.Rank)); i >= 0 {

@@ -42,7 +42,7 @@ func TestManualIsCurrent(t *testing.T) {
 		}
 		manual = before + open + text + "\n" + end + after
 	}
-	s := Subject{Collective: algo.Named("allreduce"), Ranks: 8, PerNode: 3, Bytes: 1 << 20}
+	s := Scenario{Collective: algo.Named("allreduce"), Ranks: 8, PerNode: 3, Bytes: 1 << 20}
 	nodeAware, err := s.Collective.Find("node_aware")
 	if err != nil {
 		t.Fatal(err)

@@ -13,7 +13,7 @@ import (
 )
 
 // WriteRounds lists what one rank does, round by round.
-func (s *Subject) WriteRounds(out io.Writer, a *algo.Algorithm, rank int) error {
+func (s *Scenario) WriteRounds(out io.Writer, a *algo.Algorithm, rank int) error {
 	call := s.call()
 	program := s.program(a, call, rank)
 	block := call.BlockBytes(a, program)
@@ -63,13 +63,13 @@ var spaceNames = map[plan.Space]string{plan.In: "send", plan.Out: "recv", plan.S
 
 // blocks names a list of blocks, with runs as ranges and a long list cut short.
 func blocks(list ...plan.Block) string {
-	const mostRuns = 6
+	const maxRuns = 6
 	if len(list) == 0 {
 		return "a token"
 	}
 	var runs []string
 	for rest := list; len(rest) > 0; {
-		if len(runs) == mostRuns {
+		if len(runs) == maxRuns {
 			runs = append(runs, fmt.Sprintf("... (%d blocks)", len(list)))
 			break
 		}

@@ -9,15 +9,15 @@ import (
 	"github.com/rankmesh/rankmesh/internal/plan/algo"
 )
 
-// MostDrawn is the most ranks that a picture holds.
-const MostDrawn = 64
+// MaxDrawnRanks is the most ranks that a picture holds.
+const MaxDrawnRanks = 64
 
-// The measures of a picture, in pixels.
+// The dimensions of a picture, in pixels.
 const (
 	marginLeft, marginRight = 76, 24
 	marginTop, marginBottom = 84, 48
-	leastWidth              = 620
-	rowHeight, leastColumn  = 30, 56
+	minWidth                = 620
+	rowHeight, minColumn    = 30, 56
 )
 
 // A stroke is how one kind of message is drawn.
@@ -36,7 +36,7 @@ type arrow struct {
 }
 
 // arrows lists all ranks' messages, as their receivers see them.
-func (s *Subject) arrows(a *algo.Algorithm) (all []arrow, rounds int) {
+func (s *Scenario) arrows(a *algo.Algorithm) (all []arrow, rounds int) {
 	call := s.call()
 	for rank := range s.Ranks {
 		p := s.program(a, call, rank).Plan
@@ -71,10 +71,10 @@ func (c *canvas) y(rank int) int                 { return marginTop + rank*rowHe
 
 // SVG draws an algorithm's messages, with a line for each rank and time running
 // to the right. If focus is a rank, the messages of the others are pale.
-func (s *Subject) SVG(a *algo.Algorithm, focus int) []byte {
+func (s *Scenario) SVG(a *algo.Algorithm, focus int) []byte {
 	arrows, rounds := s.arrows(a)
-	c := &canvas{column: max(leastColumn, (leastWidth-marginLeft-marginRight)/rounds)}
-	c.width = max(c.x(rounds)+marginRight, leastWidth)
+	c := &canvas{column: max(minColumn, (minWidth-marginLeft-marginRight)/rounds)}
+	c.width = max(c.x(rounds)+marginRight, minWidth)
 	height := marginTop + s.Ranks*rowHeight + marginBottom
 	c.add(`<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" font-family="sans-serif" font-size="12">`, c.width, height)
 	c.add(`<rect width="100%%" height="100%%" fill="white"/>`)
@@ -104,7 +104,7 @@ func (s stroke) attributes() string {
 	return fmt.Sprintf(`stroke="%s" stroke-dasharray="%s" marker-end="url(#%s)"`, s.color, s.dashes, s.name)
 }
 
-func (s *Subject) drawGrid(c *canvas, rounds int) {
+func (s *Scenario) drawGrid(c *canvas, rounds int) {
 	for rank := range s.Ranks {
 		if s.PerNode > 1 && rank%s.PerNode == 0 {
 			c.add(`<rect x="8" y="%d" width="%d" height="%d" rx="6" fill="#f0f0f0"/>`,

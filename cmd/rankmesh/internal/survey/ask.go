@@ -20,8 +20,8 @@ import (
 // parallel bounds the connections that are open at once.
 const parallel = 256
 
-// A Surveyor knows how to ask ranks.
-type Surveyor struct {
+// A Client calls the InspectService of ranks.
+type Client struct {
 	Credentials credentials.TransportCredentials
 	// Token is sent if it is not empty. Set it only with TLS.
 	Token string
@@ -32,40 +32,40 @@ type Surveyor struct {
 }
 
 // FromRank surveys the job of the rank at host:port or unix:path.
-func (s Surveyor) FromRank(ctx context.Context, address string) (*Report, error) {
-	seed := Rank{Number: -1, Address: address}
-	if s.ask(ctx, &seed); seed.Status == nil {
-		return nil, fmt.Errorf("the rank at %s: %s", address, plain(seed.Error))
+func (s Client) FromRank(ctx context.Context, address string) (*Report, error) {
+	first := Rank{Number: -1, Address: address}
+	if s.ask(ctx, &first); first.Status == nil {
+		return nil, fmt.Errorf("the rank at %s: %s", address, escape(first.Error))
 	}
-	t := seed.Topology
-	seed.Name = t.GetName()
+	t := first.Topology
+	first.Name = t.GetName()
 	r := &Report{Job: t.GetJob(), Epoch: t.GetEpoch()}
 	if len(t.GetMembers()) == 0 {
-		r.Ranks, r.Note = []Rank{seed}, "this rank has not joined yet, so it knows of no others; ask etcd to see them"
+		r.Ranks, r.Note = []Rank{first}, "this rank has not joined yet, so it knows of no others; ask etcd to see them"
 		return r, nil
 	}
 	for i, m := range t.GetMembers() {
 		k := Rank{Number: i, Name: m.GetName(), Node: m.GetNode(), Address: m.GetAddress()}
 		if i == int(t.GetRank()) { // its own address may lie beyond a port-forward
-			k.Status, k.Topology = seed.Status, t
+			k.Status, k.Topology = first.Status, t
 		}
 		r.Ranks = append(r.Ranks, k)
 	}
 	s.askAll(ctx, r)
 
-	// If the seed is content and nobody else answers, the trouble is our route.
+	// A running rank has live peers, so if none of them answers, they are unreachable from here.
 	missing := r.where(func(k *Rank) bool { return k.Status == nil })
-	if len(missing) > 0 && len(missing) == len(r.Ranks)-1 && seed.State() == "running" {
-		r.Note = "only " + seed.Name + " can be reached from here, so this is its view alone"
+	if len(missing) > 0 && len(missing) == len(r.Ranks)-1 && first.State() == "running" {
+		r.Note = "only " + first.Name + " can be reached from here, so this is its view alone"
 		for _, k := range missing {
-			k.Hidden = true
+			k.Inaccessible = true
 		}
 	}
 	return r, nil
 }
 
 // askAll asks those of the report's ranks of which nothing is known yet.
-func (s Surveyor) askAll(ctx context.Context, r *Report) {
+func (s Client) askAll(ctx context.Context, r *Report) {
 	var g errgroup.Group
 	g.SetLimit(parallel)
 	for _, k := range r.where(func(k *Rank) bool { return k.Status == nil && k.Error == "" }) {
@@ -81,7 +81,7 @@ func (s Surveyor) askAll(ctx context.Context, r *Report) {
 	_ = g.Wait() // failures are in the ranks
 }
 
-func (s Surveyor) ask(ctx context.Context, k *Rank) {
+func (s Client) ask(ctx context.Context, k *Rank) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	if s.Token != "" {
@@ -104,7 +104,7 @@ func (s Surveyor) ask(ctx context.Context, k *Rank) {
 		k.Topology, err = client.GetTopology(ctx, new(rankmeshv1.GetTopologyRequest))
 	}
 	if err != nil {
-		k.Error, k.Hidden = s.explain(err, creds)
+		k.Error, k.Inaccessible = s.explain(err, creds)
 		return
 	}
 	k.Status = reply
@@ -112,7 +112,7 @@ func (s Surveyor) ask(ctx context.Context, k *Rank) {
 
 // explain puts a failed call in words, and reports whether the rank is there
 // but will not talk to us.
-func (s Surveyor) explain(err error, creds credentials.TransportCredentials) (cause string, hidden bool) {
+func (s Client) explain(err error, creds credentials.TransportCredentials) (cause string, inaccessible bool) {
 	code, message := status.Code(err), status.Convert(err).Message()
 	has := func(part string) bool { return strings.Contains(message, part) }
 	switch {

@@ -9,9 +9,9 @@ import (
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 )
 
-// patience is how old a call must be to need explaining. It also covers the
+// stuckAfter is how old a call must be to need explaining. It also covers the
 // skew between the moments at which the ranks answered.
-const patience = time.Second
+const stuckAfter = time.Second
 
 // Diagnose sums the job up in a sentence, and reports whether it is held up.
 func (r *Report) Diagnose() (sentence string, stuck bool) {
@@ -24,7 +24,7 @@ func (r *Report) Diagnose() (sentence string, stuck bool) {
 	case r.Epoch == 0:
 		return fmt.Sprintf("the job has not begun: %s present", count(len(r.Ranks), "rank is", "ranks are")), true
 	}
-	silent := r.where(func(k *Rank) bool { return k.Number >= 0 && k.Status == nil && !k.Hidden })
+	silent := r.where(func(k *Rank) bool { return k.Number >= 0 && k.Status == nil && !k.Inaccessible })
 	if len(silent) == len(members) {
 		return fmt.Sprintf("no rank of epoch %d answers: the job has stopped, or cannot be reached from here", r.Epoch), true
 	}
@@ -78,7 +78,7 @@ func (r *Report) recovery(silent []*Rank) string {
 	sentence := fmt.Sprintf("epoch %d is ending", r.Epoch)
 	if i := slices.IndexFunc(over, func(k *Rank) bool { return k.Status.GetFailure() != "" }); i >= 0 {
 		cause := strings.TrimPrefix(over[i].Status.GetFailure(), "rankmesh: ")
-		sentence = fmt.Sprintf("epoch %d has failed (%s)", r.Epoch, plain(cause))
+		sentence = fmt.Sprintf("epoch %d has failed (%s)", r.Epoch, escape(cause))
 	}
 	late := r.where(func(k *Rank) bool { return r.current(k) && (k.State() == "failed" || k.State() == "running") })
 	switch {
@@ -94,15 +94,15 @@ func (r *Report) recovery(silent []*Rank) string {
 // Collectives come first, since a receive may be posted long before it is due.
 func (r *Report) longestWaiter() *Rank {
 	var best *Rank
-	for _, k := range r.where(func(k *Rank) bool { return r.current(k) && age(k.blocked()) >= patience }) {
-		if best == nil || graver(k.blocked(), best.blocked()) {
+	for _, k := range r.where(func(k *Rank) bool { return r.current(k) && age(k.blocked()) >= stuckAfter }) {
+		if best == nil || explainsMore(k.blocked(), best.blocked()) {
 			best = k
 		}
 	}
 	return best
 }
 
-func graver(a, b *rankmeshv1.CallView) bool {
+func explainsMore(a, b *rankmeshv1.CallView) bool {
 	if (a.GetSequence() > 0) != (b.GetSequence() > 0) {
 		return a.GetSequence() > 0
 	}
@@ -112,7 +112,7 @@ func graver(a, b *rankmeshv1.CallView) bool {
 // blocked returns the call that best explains the rank's waiting, or nil.
 func (r *Rank) blocked() *rankmeshv1.CallView {
 	for _, call := range r.Status.GetCalls() {
-		if call.GetSequence() > 0 && age(call) >= patience {
+		if call.GetSequence() > 0 && age(call) >= stuckAfter {
 			return call
 		}
 	}
@@ -127,7 +127,7 @@ func (r *Report) explainWait(waiter *Rank) string {
 		passed[waiter] = true
 		call := waiter.blocked()
 		culprits, sentence := r.blame(waiter, call)
-		free := slices.ContainsFunc(culprits, func(k *Rank) bool { return age(k.blocked()) < patience })
+		free := slices.ContainsFunc(culprits, func(k *Rank) bool { return age(k.blocked()) < stuckAfter })
 		if len(culprits) == 0 || free {
 			return sentence
 		}
@@ -140,7 +140,7 @@ func (r *Report) explainWait(waiter *Rank) string {
 // blame names those for whom the waiter's call waits, and returns the ones
 // whose own calls may explain it further.
 func (r *Report) blame(waiter *Rank, call *rankmeshv1.CallView) ([]*Rank, string) {
-	name, waited := callName(call), span(age(call))
+	name, waited := callName(call), formatDuration(age(call))
 	awaited := r.numbered(call.GetWaitingFor()...)
 	if call.GetSequence() == 0 {
 		sentence := fmt.Sprintf("%s has waited %s in a send or receive", who(waiter), waited)
@@ -156,11 +156,11 @@ func (r *Report) blame(waiter *Rank, call *rankmeshv1.CallView) ([]*Rank, string
 		})
 	})
 	tail := fmt.Sprintf("%s; %s waited %s", name, count(len(waiters), "rank has", "ranks have"), waited)
-	var absent, silent, hidden []*Rank
+	var absent, silent, inaccessible []*Rank
 	for _, k := range r.numbered(waiter.communicator(call).GetMembers()...) {
 		switch {
-		case k.Hidden:
-			hidden = append(hidden, k)
+		case k.Inaccessible:
+			inaccessible = append(inaccessible, k)
 		case k.Status == nil:
 			silent = append(silent, k)
 		case !slices.Contains(waiters, k) && (!r.current(k) || k.communicator(call).GetCalls() < call.GetSequence()):
@@ -175,7 +175,7 @@ func (r *Report) blame(waiter *Rank, call *rankmeshv1.CallView) ([]*Rank, string
 		return nil, subject(silent, "does", "do") + " not answer in " + tail
 	case len(absent) > 0:
 		return absent, subject(absent, "has", "have") + " not entered " + tail
-	case len(hidden) == 0:
+	case len(inaccessible) == 0:
 		return nil, fmt.Sprintf("every rank has entered %s, which has run for %s", name, waited)
 	case len(awaited) > 0:
 		return nil, subject(awaited, "holds", "hold") + " up " + tail

@@ -38,9 +38,9 @@ func (r *Report) enter(comm uint64, collective, label string, seconds float64, r
 	}
 }
 
-func (r *Report) silence(hidden bool, ranks ...int) {
+func (r *Report) silence(inaccessible bool, ranks ...int) {
 	for _, i := range ranks {
-		r.Ranks[i].Status, r.Ranks[i].Topology, r.Ranks[i].Hidden = nil, nil, hidden
+		r.Ranks[i].Status, r.Ranks[i].Topology, r.Ranks[i].Inaccessible = nil, nil, inaccessible
 	}
 }
 
@@ -95,7 +95,7 @@ func TestDiagnoseStuck(t *testing.T) {
 	}
 }
 
-func TestDiagnoseContent(t *testing.T) {
+func TestDiagnoseHealthy(t *testing.T) {
 	for want, arrange := range map[string]func(*Report){
 		"4 ranks are running, and no call is held up":                       func(r *Report) { r.enter(1, "barrier", "", 0.2, 0) },
 		"3 of 4 ranks are known to be running, and none of them is held up": func(r *Report) { r.silence(true, 0) },

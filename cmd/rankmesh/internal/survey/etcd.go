@@ -7,7 +7,7 @@ import (
 )
 
 // FromEtcd surveys the job that cfg names: its members, and those who wait.
-func (s Surveyor) FromEtcd(ctx context.Context, cfg membership.Config) (*Report, error) {
+func (s Client) FromEtcd(ctx context.Context, cfg membership.Config) (*Report, error) {
 	bounded, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	snapshot, err := membership.Describe(bounded, cfg)
@@ -21,16 +21,16 @@ func (s Surveyor) FromEtcd(ctx context.Context, cfg membership.Config) (*Report,
 	add := func(number int, m membership.Member) {
 		r.Ranks = append(r.Ranks, Rank{Number: number, Name: m.Name, Node: m.Node, Address: m.Addr})
 	}
-	seats := make(map[string]int)
+	numbers := make(map[string]int)
 	if e := snapshot.Epoch; e != nil {
 		r.Epoch = e.Number
 		for i, m := range e.Members {
 			add(i, m)
-			seats[m.Name] = i
+			numbers[m.Name] = i
 		}
 	}
 	for _, m := range snapshot.Registered {
-		if i, seated := seats[m.Name]; seated {
+		if i, member := numbers[m.Name]; member {
 			if snapshot.Epoch.Members[i].Incarnation == m.Incarnation {
 				continue
 			}

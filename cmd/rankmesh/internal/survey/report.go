@@ -36,19 +36,19 @@ type Rank struct {
 	Status   *rankmeshv1.GetStatusResponse
 	Topology *rankmeshv1.GetTopologyResponse
 	Error    string
-	// Hidden means that the fault is likely on our side: it refused our
+	// Inaccessible means that the fault is likely on our side: it refused our
 	// credentials, or lies on a network that we cannot reach.
-	Hidden bool
+	Inaccessible bool
 
 	_ struct{}
 }
 
-// State is the rank's own word for it, or the reason why there is none.
+// State is the state that the rank reported, or why it reported none.
 func (r *Rank) State() string {
 	switch {
 	case r.Status != nil:
 		return r.Status.GetState()
-	case r.Hidden:
+	case r.Inaccessible:
 		return "unknown"
 	}
 	return "no answer"

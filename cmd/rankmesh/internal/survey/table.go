@@ -12,7 +12,7 @@ import (
 // Table shows the report to a person: a row per rank, and the diagnosis last.
 func (r *Report) Table() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "job %s, epoch %d\n", plain(r.Job), r.Epoch)
+	fmt.Fprintf(&b, "job %s, epoch %d\n", escape(r.Job), r.Epoch)
 	if len(r.Ranks) > 0 {
 		w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
 		fmt.Fprintln(w, "RANK\tNAME\tNODE\tADDRESS\tSTATE\tCALL\tAGE\tWAITS FOR\tSENT\tMAX RTT")
@@ -23,11 +23,11 @@ func (r *Report) Table() string {
 	}
 	b.WriteString("\n")
 	unanswered := r.where(func(k *Rank) bool { return k.Error != "" && !r.Finished })
-	for _, k := range unanswered[:min(len(unanswered), listed)] {
-		fmt.Fprintf(&b, "%s: %s\n", who(k), plain(k.Error))
+	for _, k := range unanswered[:min(len(unanswered), maxNames)] {
+		fmt.Fprintf(&b, "%s: %s\n", who(k), escape(k.Error))
 	}
 	if r.Note != "" {
-		fmt.Fprintln(&b, plain(r.Note))
+		fmt.Fprintln(&b, escape(r.Note))
 	}
 	diagnosis, _ := r.Diagnose()
 	return b.String() + diagnosis + "\n"
@@ -39,9 +39,9 @@ func (r *Rank) row() []string {
 		number = strconv.Itoa(r.Number)
 	}
 	if c := r.blocked(); c != nil {
-		call, elapsed = callName(c), span(age(c))
+		call, elapsed = callName(c), formatDuration(age(c))
 		for i, k := range c.GetWaitingFor() {
-			if i == listed {
+			if i == maxNames {
 				awaited += ",..."
 				break
 			}
@@ -57,14 +57,14 @@ func (r *Rank) row() []string {
 		slowest = max(slowest, l.GetRoundTrip().AsDuration())
 	}
 	if r.Status != nil {
-		sent = volume(bytes)
+		sent = formatBytes(bytes)
 	}
 	if slowest > 0 {
-		roundTrip = span(slowest)
+		roundTrip = formatDuration(slowest)
 	}
 	cells := []string{number, r.Name, r.Node, r.Address, r.State(), call, elapsed, strings.TrimPrefix(awaited, ","), sent, roundTrip}
 	for i, cell := range cells {
-		cells[i] = cmp.Or(plain(cell), "-")
+		cells[i] = cmp.Or(escape(cell), "-")
 	}
 	return cells
 }

@@ -10,11 +10,11 @@ import (
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 )
 
-// listed is how many ranks a sentence or a cell names.
-const listed = 3
+// maxNames is how many ranks a sentence or a cell names.
+const maxNames = 3
 
-// plain escapes whatever in outside text a terminal or a table would act on.
-func plain(s string) string {
+// escape quotes whatever in outside text a terminal or a table would act on.
+func escape(s string) string {
 	var b strings.Builder
 	for _, r := range s {
 		if unicode.IsPrint(r) {
@@ -28,18 +28,18 @@ func plain(s string) string {
 
 func who(k *Rank) string {
 	if k.Number < 0 {
-		return plain(k.Name)
+		return escape(k.Name)
 	}
-	return fmt.Sprintf("rank %d (%s)", k.Number, plain(k.Name))
+	return fmt.Sprintf("rank %d (%s)", k.Number, escape(k.Name))
 }
 
 func list(ranks []*Rank) string {
 	var names []string
-	for _, k := range ranks[:min(len(ranks), listed)] {
+	for _, k := range ranks[:min(len(ranks), maxNames)] {
 		names = append(names, who(k))
 	}
-	if len(ranks) > listed {
-		names = append(names, fmt.Sprintf("%d more", len(ranks)-listed))
+	if len(ranks) > maxNames {
+		names = append(names, fmt.Sprintf("%d more", len(ranks)-maxNames))
 	}
 	last := len(names) - 1
 	if last < 1 {
@@ -71,11 +71,11 @@ func callName(call *rankmeshv1.CallView) string {
 	if call.GetLabel() != "" {
 		name += " '" + call.GetLabel() + "'"
 	}
-	return plain(name)
+	return escape(name)
 }
 
-// span keeps two or three digits of a duration.
-func span(d time.Duration) string {
+// formatDuration keeps two or three digits of a duration.
+func formatDuration(d time.Duration) string {
 	switch {
 	case d < 10*time.Millisecond:
 		return fmt.Sprintf("%.2f ms", d.Seconds()*1e3)
@@ -87,7 +87,7 @@ func span(d time.Duration) string {
 	return fmt.Sprintf("%d min", d/time.Minute)
 }
 
-func volume(bytes uint64) string {
+func formatBytes(bytes uint64) string {
 	size, units := float64(bytes), []string{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"}
 	if size < 1024 {
 		return fmt.Sprintf("%d B", bytes)

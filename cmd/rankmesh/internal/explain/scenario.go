@@ -11,9 +11,9 @@ import (
 	"github.com/rankmesh/rankmesh/internal/plan/cost"
 )
 
-// A Subject is a call to explain. Its blocks are equally long, consecutive ranks
+// A Scenario is a call to explain. Its blocks are equally long, consecutive ranks
 // share nodes, and neighbours are those of a ring.
-type Subject struct {
+type Scenario struct {
 	Collective *algo.Collective
 	Ranks      int
 	PerNode    int
@@ -23,7 +23,7 @@ type Subject struct {
 	Network    cost.Network
 }
 
-func (s *Subject) call() cost.Call {
+func (s *Scenario) call() cost.Call {
 	nodes := make([]int, s.Ranks)
 	for rank := range nodes {
 		nodes[rank] = rank / s.PerNode
@@ -39,12 +39,12 @@ func (s *Subject) call() cost.Call {
 	return cost.Call{Place: place, Root: s.Root, Bytes: s.Bytes, ChunkBytes: s.ChunkBytes}
 }
 
-func (s *Subject) program(a *algo.Algorithm, call cost.Call, rank int) *algo.Program {
+func (s *Scenario) program(a *algo.Algorithm, call cost.Call, rank int) *algo.Program {
 	return a.Build(call.Place(rank), algo.Variant{Root: s.Root})
 }
 
 // Resolve returns what a call that asks for a would run. Nil asks for the default.
-func (s *Subject) Resolve(a *algo.Algorithm) *algo.Algorithm {
+func (s *Scenario) Resolve(a *algo.Algorithm) *algo.Algorithm {
 	q := algo.Query{Ranks: s.Ranks, Clustered: s.call().Place(0).Clustered()}
 	if s.Collective.Measured {
 		q.Bytes = s.Bytes
@@ -55,7 +55,7 @@ func (s *Subject) Resolve(a *algo.Algorithm) *algo.Algorithm {
 	return a.Resolve(q)
 }
 
-func (s *Subject) String() string {
+func (s *Scenario) String() string {
 	text := fmt.Sprintf("%s of %s on %s", s.Collective.Name, size(float64(s.Bytes)), plural(s.Ranks, "rank"))
 	if s.PerNode > 1 {
 		text += fmt.Sprintf(", %d to a node", s.PerNode)
@@ -69,7 +69,7 @@ func (s *Subject) String() string {
 	return text
 }
 
-func (s *Subject) assumptions() string {
+func (s *Scenario) assumptions() string {
 	n := s.Network
 	text := fmt.Sprintf("%s a round, %s a further message, %.4g Gbit/s a node", duration(n.Latency), duration(n.Overhead), n.Bandwidth*8e-9)
 	if s.PerNode > 1 {
@@ -79,7 +79,7 @@ func (s *Subject) assumptions() string {
 }
 
 // WriteRanking lists the collective's algorithms by predicted time.
-func (s *Subject) WriteRanking(out io.Writer) error {
+func (s *Scenario) WriteRanking(out io.Writer) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "%s\nPredictions, not measurements: %s.\n\n", s, s.assumptions())
 	fmt.Fprintln(w, "ALGORITHM\tPREDICTED\tROUNDS\tBUSIEST NODE")

@@ -50,7 +50,7 @@ func (m *Mesh) channel(id uint64) *Channel {
 	if c == nil {
 		c = &Channel{mesh: m, id: id, wake: make(chan struct{}, 1), ports: map[int]*Stream{}, streams: map[int]*Stream{}}
 		c.lastCall.Store(math.MaxUint64)
-		if !m.retired[id] {
+		if !m.retired.Has(id) {
 			m.channels[id] = c
 		}
 	}
@@ -88,7 +88,7 @@ func (c *Channel) stream(p *peer) *Stream {
 		if m.goodbyes[p.rank] != nil {
 			s.drain()
 		}
-		if m.retired[c.id] || m.goodbye != nil || m.closed {
+		if m.retired.Has(c.id) || m.goodbye != nil || m.closed {
 			s.close()
 		}
 	}
@@ -312,6 +312,6 @@ func (c *Channel) Close() {
 		s.close()
 	}
 	delete(m.channels, c.id)
-	m.retired[c.id] = true
+	m.retired.Add(c.id)
 	m.payFarewells()
 }

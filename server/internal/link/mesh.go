@@ -24,6 +24,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/fault/outage"
 	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/wire"
 )
 
@@ -65,7 +66,7 @@ type Mesh struct {
 	changed  chan struct{} // closed and replaced whenever what mu guards changes
 	peers    map[int]*peer
 	channels map[uint64]*Channel
-	retired  map[uint64]bool // channels closed here
+	retired  calllog.Closed // channels closed here
 	goodbyes map[int]*pb.Goodbye
 	goodbye  *pb.Goodbye // our own
 	abort    *pb.Abort   // the failure, as peers hear of it
@@ -76,7 +77,7 @@ type Mesh struct {
 func New(cfg Config) *Mesh {
 	m := &Mesh{
 		cfg: cfg, start: time.Now(), failed: make(chan struct{}), changed: make(chan struct{}),
-		peers: map[int]*peer{}, channels: map[uint64]*Channel{}, retired: map[uint64]bool{},
+		peers: map[int]*peer{}, channels: map[uint64]*Channel{},
 		goodbyes: map[int]*pb.Goodbye{},
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())

@@ -1,0 +1,150 @@
+package calllog
+
+import (
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+)
+
+// logOf returns a log of n allreduces. Call number odd, if any, has another label.
+func logOf(n, odd int) *Log {
+	l := new(Log)
+	for seq := 1; seq <= n; seq++ {
+		d := Descriptor{Collective: "allreduce", Count: int64(seq)}
+		if seq == odd {
+			d.Label = "odd"
+		}
+		l.Begin(&d, time.Time{})
+		l.End(0, nil)
+	}
+	return l
+}
+
+func TestCompare(t *testing.T) {
+	for name, c := range map[string]struct {
+		ours, theirs, odd int
+		seq               uint64 // 0 for no difference
+		earlier           bool
+	}{
+		"no calls":                     {},
+		"equal":                        {ours: 200, theirs: 200},
+		"we are ahead":                 {ours: 200, theirs: 150},
+		"we are far ahead":             {ours: 200, theirs: 200 - capacity},
+		"they are ahead":               {ours: 100, theirs: 104},
+		"in a call that we lack":       {ours: 100, theirs: 104, odd: 101},
+		"in the first call":            {ours: 1, theirs: 1, odd: 1, seq: 1},
+		"in our last call":             {ours: 100, theirs: 104, odd: 100, seq: 100},
+		"in the oldest of the summary": {ours: 100, theirs: 100, odd: 93, seq: 93},
+		"in the oldest that we hold":   {ours: 200, theirs: 137, odd: 137, seq: 137},
+		"before the summary":           {ours: 100, theirs: 100, odd: 92, seq: 100, earlier: true},
+		"long before":                  {ours: 1000, theirs: 990, odd: 1, seq: 990, earlier: true},
+	} {
+		d := logOf(c.ours, 0).Compare(logOf(c.theirs, c.odd).Summary(0))
+		switch {
+		case d == nil && c.seq == 0:
+		case d == nil || d.Seq != c.seq || d.Earlier != c.earlier:
+			t.Errorf("%s: got %+v, want call %d, earlier %t", name, d, c.seq, c.earlier)
+		case !d.Earlier && (d.Ours.Label != "" || d.Theirs.Label != "odd" || d.Ours.Count != int64(c.seq)):
+			t.Errorf("%s: got the calls %+v and %+v", name, d.Ours, d.Theirs)
+		}
+	}
+}
+
+func TestCompareTakesAnySummary(t *testing.T) {
+	junk := [][]byte{{0xff}, {0xff}, {0xff}}
+	d := logOf(3, 0).Compare(&pb.CallLog{Calls: 1, Recent: junk})
+	if d == nil || d.Seq != 1 || d.Theirs.Collective != "(unreadable)" {
+		t.Errorf("got %+v", d)
+	}
+}
+
+func TestHistoryDependsOnOrder(t *testing.T) {
+	var ab, ba Log
+	a, b := &Descriptor{Collective: "a"}, &Descriptor{Collective: "b"}
+	ab.Begin(a, time.Time{})
+	ba.Begin(b, time.Time{})
+	if ab.Begin(b, time.Time{}).History == ba.Begin(a, time.Time{}).History {
+		t.Error("two orders have one history")
+	}
+}
+
+func TestSummaryOutlivesItsEntries(t *testing.T) {
+	l := logOf(1, 0)
+	summary := l.Summary(6)
+	for range capacity {
+		l.Begin(&Descriptor{Collective: "barrier"}, time.Time{})
+	}
+	if d := Decode(summary.GetRecent()[0]); d.Collective != "allreduce" || summary.GetCommunicator() != 6 {
+		t.Errorf("got %+v on communicator %d", d, summary.GetCommunicator())
+	}
+}
+
+func TestRecent(t *testing.T) {
+	l, failure := logOf(100, 0), errors.New("lost")
+	l.Begin(&Descriptor{Collective: "bcast"}, time.Time{})
+	l.End(time.Second, failure)
+	l.Begin(&Descriptor{Collective: "barrier"}, time.Time{})
+	calls := l.Recent(1000)
+	if len(calls) != capacity || calls[0].Count != 103-capacity {
+		t.Fatalf("got %d calls from %+v", len(calls), calls[0])
+	}
+	if c := calls[capacity-2]; c.Seq != 101 || c.Running || c.Elapsed != time.Second || !errors.Is(c.Err, failure) {
+		t.Errorf("the failed call is %+v", c)
+	}
+	if c := calls[capacity-1]; c.Collective != "barrier" || !c.Running {
+		t.Errorf("the running call is %+v", c)
+	}
+	if begun, ended := l.Counts(); begun != 102 || ended != 101 {
+		t.Errorf("%d calls begun and %d ended", begun, ended)
+	}
+}
+
+// Ranks of different releases compare these values.
+func TestEncodingIsFixed(t *testing.T) {
+	d := Descriptor{Collective: "reduce", Type: "int8", Op: "sum", Root: 2, Count: 300, CountsHash: 7, Label: "l", Algorithm: "ring"}
+	const want = "\n\x06reduce\x12\x04int8\x1a\x03sum \x02(\xac\x021\a\x00\x00\x00\x00\x00\x00\x00:\x01lB\x04ring"
+	var l Log
+	l.Begin(&d, time.Time{})
+	if h := l.Begin(&d, time.Time{}); string(h.Call) != want || h.Seq != 2 || h.History != 0xa20fc0838229df24 {
+		t.Errorf("got call %d, history %#x, %q", h.Seq, h.History, h.Call)
+	}
+	if got := Decode([]byte(want)); got != d {
+		t.Errorf("decoded %+v", got)
+	}
+}
+
+func TestLongLabelsStayDistinct(t *testing.T) {
+	long := "x" + strings.Repeat("é", 10_000)
+	a, b := (&Descriptor{Label: long + "a"}).Append(nil), (&Descriptor{Label: long + "b"}).Append(nil)
+	if string(a) == string(b) || len(a) > maxText+50 || !strings.HasPrefix(Decode(a).Label, "xé") {
+		t.Errorf("got %q and %q", a, b)
+	}
+}
+
+func TestContrast(t *testing.T) {
+	base := Descriptor{Collective: "reduce", Op: "sum", Count: 1}
+	for want, other := range map[string]Descriptor{
+		`operator "sum", count 1 | operator "max", count 2`: {Collective: "reduce", Op: "max", Count: 2},
+		`collective "reduce" | collective "bcast"`:          {Collective: "bcast"},
+	} {
+		if a, b := Contrast(base, other); a+" | "+b != want {
+			t.Errorf("got %s | %s, want %s", a, b, want)
+		}
+	}
+}
+
+func TestClosedIsBounded(t *testing.T) {
+	var c Closed
+	for id := range uint64(5 * closedCapacity) {
+		c.Add(id)
+		if oldest := id - min(id, closedCapacity-1); !c.Has(id) || !c.Has(oldest) || c.Has(id+1) {
+			t.Fatalf("after %d: has it %t, has %d %t, has the next %t", id, c.Has(id), oldest, c.Has(oldest), c.Has(id+1))
+		}
+		if held := len(c.newer) + len(c.older); held > 2*closedCapacity {
+			t.Fatalf("it holds %d IDs", held)
+		}
+	}
+}

@@ -74,7 +74,7 @@ func (f *fixedPoint[T]) stages(x *call, share float64) []stage {
 	}
 }
 
-func (f *fixedPoint[T]) verdict() error {
+func (f *fixedPoint[T]) check() error {
 	for tensor, bad := range f.sums[len(f.grads):] {
 		if bad > 0 {
 			return fmt.Errorf("ddp: %w: tensor %d has %d values that are NaN or beyond ±%g; "+

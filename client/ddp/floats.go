@@ -40,4 +40,4 @@ func (f *floats[T]) stages(x *call, share float64) []stage {
 	}
 }
 
-func (*floats[T]) verdict() error { return nil }
+func (*floats[T]) check() error { return nil }

@@ -18,8 +18,8 @@ type method interface {
 	// stages returns what each bucket goes through. The first stage adds share
 	// times the gradients to what was set aside; the last leaves the mean.
 	stages(x *call, share float64) []stage
-	// verdict judges a mean that is complete.
-	verdict() error
+	// check returns an error if the completed mean cannot be used.
+	check() error
 }
 
 // A stage works on the bucket of the given number. It may start a collective,
@@ -99,7 +99,7 @@ func (r *Reducer[T]) reduce(x *call, local float64, weights []float64, backward 
 		if err := pump(r.buckets, r.method.stages(x, share), progress); err != nil {
 			return err
 		}
-		return r.method.verdict()
+		return r.method.check()
 	})
 }
 

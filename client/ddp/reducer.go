@@ -86,7 +86,7 @@ func New[T Float](sizes []int, opts ...Option) (*Reducer[T], error) {
 	case !s.bfloat16:
 		r.method = &floats[T]{grads: r.grads}
 	case isSingle:
-		r.method = newHalved(singles)
+		r.method = newBFloat16s(singles)
 	default:
 		return nil, fault.Invalid("ddp: WithBFloat16 takes float32 gradients; use New[float32], or drop the option")
 	}

@@ -15,7 +15,7 @@ func newRootCommand() *cobra.Command {
 	root.SetVersionTemplate("rankmesh {{.Version}}\n")
 	root.AddCommand(
 		newRunCommand(),
-		newKeeperCommand(),
+		newCleanerCommand(),
 		newCheckCommand(),
 		newEtcdCommand(),
 		newBenchCommand(),

@@ -12,7 +12,7 @@ import (
 	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/launch"
 )
 
-const keeperCommand = "run-keeper"
+const cleanerCommand = "run-cleaner"
 
 func newRunCommand() *cobra.Command {
 	var job launch.Job
@@ -44,7 +44,7 @@ failure ended the job, or 128 plus the number of the signal that stopped it.`,
 			if err != nil {
 				return fmt.Errorf("finding this program's file: %w", err)
 			}
-			job.Keeper = []string{self, keeperCommand}
+			job.Cleaner = []string{self, cleanerCommand}
 			job.Stdout, job.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
 			// Ranks are background process groups, which a terminal stops when they read.
 			if !term.IsTerminal(int(os.Stdin.Fd())) {
@@ -84,14 +84,14 @@ func checkJob(job launch.Job) error {
 	return nil
 }
 
-// newKeeperCommand is the process that cleans up after a `run` that was killed.
-func newKeeperCommand() *cobra.Command {
+// newCleanerCommand is the process that cleans up after a `run` that was killed.
+func newCleanerCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:    keeperCommand,
+		Use:    cleanerCommand,
 		Hidden: true,
 		Args:   cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return launch.Keep(cmd.InOrStdin(), cmd.OutOrStdout())
+			return launch.Clean(cmd.InOrStdin(), cmd.OutOrStdout())
 		},
 	}
 }

@@ -77,9 +77,9 @@ func (p *Planner) bindBlocks(c *Call, program *algo.Program, t *plan.Task) {
 	case Alltoall, Alltoallv:
 		in, out = size, size
 	case NeighborAllgather:
-		out = len(p.seat.Sources)
+		out = len(p.algoPlace.Sources)
 	default:
-		in, out = len(p.seat.Destinations), len(p.seat.Sources)
+		in, out = len(p.algoPlace.Destinations), len(p.algoPlace.Sources)
 	}
 	exchange := c.Kind == Alltoallv || c.Kind == NeighborAlltoallv
 	if in > 0 && (exchange || c.Kind == Scatterv) {

@@ -14,7 +14,7 @@ import (
 // for concurrent use.
 type Planner struct {
 	place      Place
-	seat       algo.Place
+	algoPlace  algo.Place
 	clustered  bool
 	rules      *Rules
 	chunkBytes int
@@ -31,12 +31,12 @@ type programKey struct {
 // NewPlanner returns the planner for a place. All ranks must give the same
 // nodes, rules and chunk size. Nil rules are the defaults.
 func NewPlanner(p Place, rules *Rules, chunkBytes int) *Planner {
-	seat := algo.Place{
+	algoPlace := algo.Place{
 		Rank: p.Rank, Size: p.Size, Nodes: slices.Clone(p.Nodes),
 		Sources: p.Topology.Sources(), Destinations: p.Topology.Destinations(), Cart: p.Topology.IsCart(),
 	}
 	return &Planner{
-		place: p, seat: seat, clustered: seat.Clustered(), rules: rules, chunkBytes: chunkBytes,
+		place: p, algoPlace: algoPlace, clustered: algoPlace.Clustered(), rules: rules, chunkBytes: chunkBytes,
 		programs: map[programKey]*algo.Program{},
 	}
 }
@@ -124,7 +124,7 @@ func (p *Planner) program(a *algo.Algorithm, v algo.Variant) *algo.Program {
 	key := programKey{a, v}
 	program := p.programs[key]
 	if program == nil {
-		program = a.Build(p.seat, v)
+		program = a.Build(p.algoPlace, v)
 		p.programs[key] = program
 	}
 	return program

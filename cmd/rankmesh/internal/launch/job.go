@@ -37,8 +37,8 @@ type Job struct {
 	// Grace is the time between asking ranks to stop and killing them.
 	Grace             time.Duration
 	NoPrefix, Verbose bool
-	// Keeper is a command that calls Keep.
-	Keeper []string
+	// Cleaner is a command that calls Clean.
+	Cleaner []string
 	// Stdin, if not nil, goes to rank 0.
 	Stdin          *os.File
 	Stdout, Stderr io.Writer
@@ -63,18 +63,18 @@ func Run(ctx context.Context, job Job) error {
 	}
 	signals, release := catchSignals()
 	defer release()
-	keeper, err := startKeeper(job.Keeper)
+	cleaner, err := startCleaner(job.Cleaner)
 	if err != nil {
 		return err
 	}
-	defer keeper.close()
-	etcd, err := etcdembed.Start(ctx, etcdembed.Options{Dir: keeper.dir})
+	defer cleaner.close()
+	etcd, err := etcdembed.Start(ctx, etcdembed.Options{Dir: cleaner.dir})
 	if err != nil {
 		return fmt.Errorf("starting etcd: %w", err)
 	}
 	defer etcd.Close()
 
-	s := newSupervisor(job, keeper, etcd.Endpoint())
+	s := newSupervisor(job, cleaner, etcd.Endpoint())
 	return s.run(ctx, signals)
 }
 

@@ -65,7 +65,7 @@ func (w *lineWriter) take(out []byte) []byte {
 	return append(out, '\n')
 }
 
-// relay copies a pipe to w until it ends or cutShort is called, and closes it.
+// relay copies a pipe to w until it ends or stopRelay is called, and closes it.
 func relay(pipe *os.File, w *lineWriter) {
 	defer pipe.Close()
 	defer w.flush()
@@ -83,4 +83,4 @@ func relay(pipe *os.File, w *lineWriter) {
 	_, _ = w.Write(buf[:max(n, 0)])
 }
 
-func cutShort(pipe *os.File) { _ = pipe.SetReadDeadline(time.Now()) }
+func stopRelay(pipe *os.File) { _ = pipe.SetReadDeadline(time.Now()) }

@@ -22,9 +22,9 @@ type process struct {
 	started time.Time
 	pipes   []*os.File
 	relayed chan struct{} // closed once all output has been passed on
-	// dismissed is closed once the launcher has asked it to stop; how it then
+	// stopping is closed once the launcher has asked it to stop; how it then
 	// exits says nothing about the job.
-	dismissed chan struct{}
+	stopping chan struct{}
 }
 
 func startProcess(job *Job, rank int, env []string, out *console) (*process, error) {
@@ -34,7 +34,7 @@ func startProcess(job *Job, rank int, env []string, out *console) (*process, err
 	if rank == 0 && job.Stdin != nil {
 		cmd.Stdin = job.Stdin
 	}
-	p := &process{rank: rank, cmd: cmd, started: time.Now(), relayed: make(chan struct{}), dismissed: make(chan struct{})}
+	p := &process{rank: rank, cmd: cmd, started: time.Now(), relayed: make(chan struct{}), stopping: make(chan struct{})}
 	prefix := fmt.Sprintf("[%d] ", rank)
 	if job.NoPrefix {
 		prefix = ""
@@ -69,18 +69,18 @@ func (p *process) signal(sig syscall.Signal) { signalGroup(p.pid(), sig) }
 // signalGroup ignores errors: the group may have ended by itself.
 func signalGroup(group int, sig syscall.Signal) { _ = syscall.Kill(-group, sig) }
 
-// dismiss asks the process to stop, and starts its grace period.
-func (p *process) dismiss(sig syscall.Signal) {
-	if !p.isDismissed() {
-		close(p.dismissed)
+// stop asks the process to stop, and starts its grace period.
+func (p *process) stop(sig syscall.Signal) {
+	if !p.isStopping() {
+		close(p.stopping)
 	}
 	p.signal(sig)
 	p.signal(syscall.SIGCONT) // a stopped process handles no signal
 }
 
-func (p *process) isDismissed() bool {
+func (p *process) isStopping() bool {
 	select {
-	case <-p.dismissed:
+	case <-p.stopping:
 		return true
 	default:
 		return false
@@ -88,21 +88,21 @@ func (p *process) isDismissed() bool {
 }
 
 // wait returns once the whole group has ended and its output is out. The group
-// is killed if it is still there grace after its dismissal, or when hurry is closed.
-func (p *process) wait(grace time.Duration, hurry <-chan struct{}) {
+// is killed if it is still there grace after the call of stop, or when killNow is closed.
+func (p *process) wait(grace time.Duration, killNow <-chan struct{}) {
 	ended, overdue := make(chan struct{}), make(chan struct{})
 	defer close(ended)
 	go func() {
 		select {
 		case <-ended:
 			return
-		case <-p.dismissed:
+		case <-p.stopping:
 		}
 		select {
 		case <-ended:
 			return
 		case <-time.After(grace):
-		case <-hurry:
+		case <-killNow:
 		}
 		p.signal(syscall.SIGKILL)
 		close(overdue)
@@ -111,18 +111,18 @@ func (p *process) wait(grace time.Duration, hurry <-chan struct{}) {
 	_ = p.cmd.Wait() // the outcome is in ProcessState
 	// SIGTERM ends a wrapper such as `go run` at once, while the program under
 	// it still has its grace period.
-	patience := time.After(linger)
-	if p.isDismissed() {
-		patience = nil
+	lingered := time.After(linger)
+	if p.isStopping() {
+		lingered = nil
 	}
 	select {
 	case <-p.relayed:
-	case <-patience:
+	case <-lingered:
 	case <-overdue:
 	}
 	p.signal(syscall.SIGKILL)
 	for _, pipe := range p.pipes {
-		cutShort(pipe)
+		stopRelay(pipe)
 	}
 	<-p.relayed
 }

@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// lastWords is the time that survivors get to report a fatal failure
+	// reportTime is the time that survivors get to report a fatal failure
 	// themselves, before they are asked to stop.
-	lastWords = time.Second
+	reportTime = time.Second
 	// A rank that ran for this long before it failed is not in a crash loop.
 	steady = 10 * time.Second
 	// A rank's k-th restart in a row waits 2^(k-1) times this, up to steady.
@@ -24,39 +24,39 @@ const (
 // A supervisor starts the ranks and decides what each exit means. Only the
 // goroutine that calls run touches its fields.
 type supervisor struct {
-	job    Job
-	keeper *keeper
-	etcd   string
-	out    *console
+	job     Job
+	cleaner *cleaner
+	etcd    string
+	out     *console
 
-	running   map[int]*process
-	restarts  []int // per rank, in a row
-	pending   int   // restarts waiting out their back-off
-	succeeded map[int]bool
-	lastExit  *Error // how the latest rank ended, even if well
-	verdict   *Error // why the job is being stopped, if it is
-	signalled bool
-	calling   bool // a roll call is under way
-	findings  int  // roll calls in a row that called for action
+	running    map[int]*process
+	restarts   []int // per rank, in a row
+	pending    int   // restarts waiting out their back-off
+	succeeded  map[int]bool
+	lastExit   *Error // how the latest rank ended, even if well
+	stopReason *Error // why the job is being stopped, if it is
+	signalled  bool
+	polling    bool // a read of etcd is under way
+	findings   int  // reads in a row that found ranks stuck
 
 	events  chan func()
 	done    chan struct{}
-	hurry   chan struct{}
-	killAll func() // closes hurry
+	killNow chan struct{}
+	killAll func() // closes killNow
 }
 
-func newSupervisor(job Job, k *keeper, etcd string) *supervisor {
-	hurry := make(chan struct{})
+func newSupervisor(job Job, c *cleaner, etcd string) *supervisor {
+	killNow := make(chan struct{})
 	return &supervisor{
-		job: job, keeper: k, etcd: etcd,
+		job: job, cleaner: c, etcd: etcd,
 		out:       &console{stdout: job.Stdout, stderr: job.Stderr},
 		running:   map[int]*process{},
 		succeeded: map[int]bool{},
 		restarts:  make([]int, job.Size),
 		events:    make(chan func()),
 		done:      make(chan struct{}),
-		hurry:     hurry,
-		killAll:   sync.OnceFunc(func() { close(hurry) }),
+		killNow:   killNow,
+		killAll:   sync.OnceFunc(func() { close(killNow) }),
 	}
 }
 
@@ -72,9 +72,9 @@ func (s *supervisor) run(ctx context.Context, signals <-chan os.Signal) error {
 	for rank := range s.job.Size {
 		s.start(rank)
 	}
-	ticker := time.NewTicker(rollCallPeriod)
+	ticker := time.NewTicker(pollPeriod)
 	defer ticker.Stop()
-	for len(s.running) > 0 || s.pending > 0 && s.verdict == nil {
+	for len(s.running) > 0 || s.pending > 0 && s.stopReason == nil {
 		select {
 		case event := <-s.events:
 			event()
@@ -83,11 +83,11 @@ func (s *supervisor) run(ctx context.Context, signals <-chan os.Signal) error {
 				s.relaySignal(sig)
 			}
 		case <-ticker.C:
-			s.callRoll(ctx)
+			s.pollMembers(ctx)
 		}
 	}
-	if s.verdict != nil {
-		return s.verdict
+	if s.stopReason != nil {
+		return s.stopReason
 	}
 	return nil
 }
@@ -105,7 +105,7 @@ func (s *supervisor) after(d time.Duration, event func()) {
 }
 
 func (s *supervisor) start(rank int) {
-	if s.verdict != nil {
+	if s.stopReason != nil {
 		return
 	}
 	p, err := startProcess(&s.job, rank, s.job.environment(rank, s.etcd), s.out)
@@ -113,27 +113,27 @@ func (s *supervisor) start(rank int) {
 		s.fail(&Error{Reason: fmt.Sprintf("cannot start %s: %v", rankName(rank), err), Status: 126})
 		return
 	}
-	s.keeper.watch(p.pid())
+	s.cleaner.watch(p.pid())
 	s.running[rank] = p
 	if s.job.Verbose {
 		s.out.say("%s is process %d", rankName(rank), p.pid())
 	}
 	go func() {
-		p.wait(s.job.Grace, s.hurry)
+		p.wait(s.job.Grace, s.killNow)
 		s.post(func() { s.ended(p) })
 	}()
 }
 
 func (s *supervisor) ended(p *process) {
-	s.keeper.forget(p.pid())
+	s.cleaner.forget(p.pid())
 	delete(s.running, p.rank)
 	failure := p.outcome()
 	s.lastExit = failure
 	switch {
-	case p.isDismissed():
+	case p.isStopping():
 	case failure.Status == 0:
 		s.succeeded[p.rank] = true
-	case s.verdict != nil:
+	case s.stopReason != nil:
 		// Ranks that fail together are reaped in any order, so this may be the first cause.
 		s.out.say("%v", failure)
 	case s.job.Restart && s.restart(p, failure):
@@ -177,17 +177,17 @@ func (s *supervisor) fail(cause *Error) {
 	if len(s.running) > 0 {
 		s.out.say("%v; stopping the other ranks", cause)
 	}
-	s.verdict = &Error{Reason: "the job failed: " + cause.Reason, Status: cause.Status}
-	s.after(lastWords, func() {
+	s.stopReason = &Error{Reason: "the job failed: " + cause.Reason, Status: cause.Status}
+	s.after(reportTime, func() {
 		if !s.signalled {
-			s.dismissAll(syscall.SIGTERM)
+			s.stopAll(syscall.SIGTERM)
 		}
 	})
 }
 
-func (s *supervisor) dismissAll(sig syscall.Signal) {
+func (s *supervisor) stopAll(sig syscall.Signal) {
 	for _, p := range s.running {
-		p.dismiss(sig)
+		p.stop(sig)
 	}
 }
 
@@ -214,8 +214,8 @@ func (s *supervisor) interrupt(sig syscall.Signal) {
 		return
 	}
 	s.signalled = true
-	if s.verdict == nil {
-		s.verdict = &Error{Reason: "the job was stopped by " + unix.SignalName(sig), Status: 128 + int(sig)}
+	if s.stopReason == nil {
+		s.stopReason = &Error{Reason: "the job was stopped by " + unix.SignalName(sig), Status: 128 + int(sig)}
 	}
-	s.dismissAll(sig)
+	s.stopAll(sig)
 }

@@ -12,16 +12,16 @@ import (
 	"syscall"
 )
 
-// A keeper is a process that outlives the launcher, however that ends, to kill
+// A cleaner is a process that outlives the launcher, however that ends, to kill
 // the ranks and remove etcd's directory. It learns of the end when its
 // standard input closes, which the kernel does even after SIGKILL.
-type keeper struct {
+type cleaner struct {
 	cmd  *exec.Cmd
 	pipe io.WriteCloser
 	dir  string
 }
 
-func startKeeper(command []string) (*keeper, error) {
+func startCleaner(command []string) (*cleaner, error) {
 	cmd := exec.Command(command[0], command[1:]...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // out of reach of signals to our group
 	cmd.Stderr = os.Stderr
@@ -36,26 +36,26 @@ func startKeeper(command []string) (*keeper, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("starting the clean-up process: %w", err)
 	}
-	k := &keeper{cmd: cmd, pipe: in}
-	if _, err := fmt.Fscanf(out, "%q\n", &k.dir); err != nil {
-		k.close()
+	c := &cleaner{cmd: cmd, pipe: in}
+	if _, err := fmt.Fscanf(out, "%q\n", &c.dir); err != nil {
+		c.close()
 		return nil, fmt.Errorf("the clean-up process did not start (%v)", cmd.ProcessState)
 	}
-	return k, nil
+	return c, nil
 }
 
-func (k *keeper) watch(group int)  { fmt.Fprintf(k.pipe, "+%d\n", group) }
-func (k *keeper) forget(group int) { fmt.Fprintf(k.pipe, "-%d\n", group) }
+func (c *cleaner) watch(group int)  { fmt.Fprintf(c.pipe, "+%d\n", group) }
+func (c *cleaner) forget(group int) { fmt.Fprintf(c.pipe, "-%d\n", group) }
 
-func (k *keeper) close() {
-	k.pipe.Close()
-	_ = k.cmd.Wait() // it reports its own errors
+func (c *cleaner) close() {
+	c.pipe.Close()
+	_ = c.cmd.Wait() // it reports its own errors
 }
 
-// Keep is the keeper's side. It makes a temporary directory and writes its
+// Clean is the cleaner's side. It makes a temporary directory and writes its
 // name to out, then reads lines of "+GROUP" and "-GROUP". When they end it
 // kills the process groups that remain and removes the directory.
-func Keep(in io.Reader, out io.Writer) error {
+func Clean(in io.Reader, out io.Writer) error {
 	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 	dir, err := os.MkdirTemp("", "rankmesh-run-")
 	if err != nil {

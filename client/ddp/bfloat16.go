@@ -8,13 +8,13 @@ import (
 	"github.com/rankmesh/rankmesh/internal/colls"
 )
 
-// halved sends float32 gradients as bfloat16. Each rank owns one segment of a
+// bfloat16s sends float32 gradients as bfloat16. Each rank owns one segment of a
 // bucket: it receives the others' terms, adds them to its own in float32, and
 // sends the rounded sum to all. An Allreduce of bfloat16 would move the same
 // bytes but hide the second rounding. Here every rounding happens on a rank that
 // keeps the error, so what has been delivered, plus all ranks' residuals, is
 // always the sum of the true means.
-type halved struct {
+type bfloat16s struct {
 	floats[float32]
 	residual []float32
 	epoch    int64 // in which the residual arose
@@ -23,11 +23,11 @@ type halved struct {
 	tile  [2048]float32 // keeps the passes over an element within the cache
 }
 
-func newHalved(grads []float32) *halved {
-	return &halved{floats: floats[float32]{grads: grads}, residual: make([]float32, len(grads))}
+func newBFloat16s(grads []float32) *bfloat16s {
+	return &bfloat16s{floats: floats[float32]{grads: grads}, residual: make([]float32, len(grads))}
 }
 
-func (h *halved) begin(c *client.Comm) {
+func (h *bfloat16s) begin(c *client.Comm) {
 	h.floats.begin(c)
 	if c.Epoch() != h.epoch {
 		h.epoch = c.Epoch()
@@ -35,7 +35,7 @@ func (h *halved) begin(c *client.Comm) {
 	}
 }
 
-func (h *halved) stages(x *call, share float64) []stage {
+func (h *bfloat16s) stages(x *call, share float64) []stage {
 	rank, size := x.comm.Rank(), x.comm.Size()
 	// Segments are equally long on the wire, so the last ones may hold padding.
 	layout := func(bucket span) (each int, own span) {
@@ -81,7 +81,7 @@ func (h *halved) stages(x *call, share float64) []stage {
 
 // round writes a tile of the gradients plus its residual to dst, and keeps what
 // was lost as the new residual.
-func (h *halved) round(dst []colls.BFloat16, part span) {
+func (h *bfloat16s) round(dst []colls.BFloat16, part span) {
 	residual, rounded := cut(h.residual, part), h.tile[:part.len()]
 	add(residual, cut(h.grads, part))
 	colls.ToHalves(dst, residual)

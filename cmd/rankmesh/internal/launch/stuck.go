@@ -16,37 +16,37 @@ import (
 // come back. Only the launcher knows that none will, so once a rank has ended
 // for good it asks etcd who is waiting in vain.
 const (
-	rollCallPeriod = 500 * time.Millisecond
+	pollPeriod = 500 * time.Millisecond
 	// A finding must hold this many times in a row: a lease can lapse for a moment.
 	confirmations = 3
 )
 
-func (s *supervisor) callRoll(ctx context.Context) {
-	if s.calling || s.verdict != nil || s.alive() == s.job.Size {
+func (s *supervisor) pollMembers(ctx context.Context) {
+	if s.polling || s.stopReason != nil || s.alive() == s.job.Size {
 		return
 	}
-	s.calling = true
+	s.polling = true
 	exited := slices.Collect(maps.Keys(s.succeeded))
 	go func() {
-		roll, err := membership.Describe(ctx, membership.Config{
+		snapshot, err := membership.Describe(ctx, membership.Config{
 			Job: jobName(), Endpoints: []string{s.etcd}, Logger: slog.New(slog.DiscardHandler),
 		})
 		s.post(func() {
-			if s.calling = false; err == nil && s.verdict == nil {
-				s.readRoll(roll, exited)
+			if s.polling = false; err == nil && s.stopReason == nil {
+				s.checkMembers(snapshot, exited)
 			}
 		})
 	}()
 }
 
-// readRoll acts on a snapshot that was taken after the given ranks had exited with 0.
-func (s *supervisor) readRoll(roll *membership.Snapshot, exited []int) {
+// checkMembers acts on a snapshot that was taken after the given ranks had exited with 0.
+func (s *supervisor) checkMembers(snapshot *membership.Snapshot, exited []int) {
 	var members []membership.Member
-	if roll.Epoch != nil {
-		members = roll.Epoch.Members
+	if snapshot.Epoch != nil {
+		members = snapshot.Epoch.Members
 	}
-	underWay := slices.ContainsFunc(roll.Registered, func(m membership.Member) bool { return slices.Contains(members, m) })
-	if underWay && !roll.Finished {
+	underWay := slices.ContainsFunc(snapshot.Registered, func(m membership.Member) bool { return slices.Contains(members, m) })
+	if underWay && !snapshot.Finished {
 		// A rank that the job has carried on without left it, and did not complete it.
 		for _, rank := range exited {
 			if !named(members, rank) {
@@ -56,8 +56,8 @@ func (s *supervisor) readRoll(roll *membership.Snapshot, exited []int) {
 	}
 
 	over := !underWay && len(s.succeeded) >= s.job.Min
-	cannotStart := !underWay && len(roll.Registered) > 0 && s.alive() < roll.Size
-	cannotReform := underWay && !roll.Finished && roll.Waiting != "" && s.alive() < s.job.Min
+	cannotStart := !underWay && len(snapshot.Registered) > 0 && s.alive() < snapshot.Size
+	cannotReform := underWay && !snapshot.Finished && snapshot.Waiting != "" && s.alive() < s.job.Min
 	if !over && !cannotStart && !cannotReform {
 		s.findings = 0
 		return
@@ -68,14 +68,14 @@ func (s *supervisor) readRoll(roll *membership.Snapshot, exited []int) {
 	switch {
 	case over:
 		for rank, p := range s.running {
-			if named(roll.Registered, rank) && !p.isDismissed() {
+			if named(snapshot.Registered, rank) && !p.isStopping() {
 				s.out.say("the job has ended without %s; stopping it", rankName(rank))
-				p.dismiss(syscall.SIGTERM)
+				p.stop(syscall.SIGTERM)
 			}
 			p.signal(syscall.SIGCONT) // a frozen rank must wake to learn of the end
 		}
 	case cannotStart:
-		s.failForLackOfRanks(fmt.Sprintf("the others wait to join a job of %d ranks, and only %d are left", roll.Size, s.alive()))
+		s.failForLackOfRanks(fmt.Sprintf("the others wait to join a job of %d ranks, and only %d are left", snapshot.Size, s.alive()))
 	default:
 		s.failForLackOfRanks(fmt.Sprintf("the others wait to carry on with %d ranks (--min), and only %d are left", s.job.Min, s.alive()))
 	}

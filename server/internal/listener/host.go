@@ -58,13 +58,14 @@ type Host struct {
 	opts     Options
 	health   *health.Server
 	registry *prometheus.Registry
+	rpcs     *rpcMetrics // nil, like registry, if nobody reads metrics
 	refusals *refusals
 
 	main, plain *grpc.Server
 	web         *http.Server
 	ports       []port
 	gates       []*gate
-	served      bool
+	registered  bool // with opts.Registerer
 
 	serving sync.WaitGroup
 	closing sync.Once
@@ -83,7 +84,7 @@ func Listen(opts Options) (*Host, error) {
 	h.health.SetServingStatus(Liveness, grpc_health_v1.HealthCheckResponse_SERVING)
 	h.SetReady(false)
 	if opts.MetricsListen != "" || opts.Registerer != nil {
-		h.registry = prometheus.NewRegistry()
+		h.registry, h.rpcs = prometheus.NewRegistry(), newRPCMetrics()
 	}
 	h.refusals = newRefusals(opts.Logger, h.registry)
 	if err := h.open(); err != nil {
@@ -95,7 +96,7 @@ func Listen(opts Options) (*Host, error) {
 
 func (h *Host) open() error {
 	o := h.opts
-	middleware := newMiddleware(o.Logger, h.registry)
+	middleware := middleware{logger: o.Logger, metrics: h.rpcs}
 	newServer := func(g *gate, tuning []grpc.ServerOption) *grpc.Server {
 		options := append(g.serverOptions(), middleware.serverOptions(g.authorize)...)
 		s := grpc.NewServer(append(options, tuning...)...)
@@ -129,7 +130,7 @@ func (h *Host) open() error {
 	}
 	// These stay out of the registry: the one that Registerer feeds has its own.
 	process := prometheus.NewRegistry()
-	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	process.MustRegister(h.rpcs.ServerMetrics, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(prometheus.Gatherers{h.registry, process}, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	h.web = &http.Server{
@@ -170,9 +171,8 @@ func (h *Host) Registry() *prometheus.Registry { return h.registry }
 // Serve starts answering and returns at once.
 func (h *Host) Serve() {
 	if h.opts.Registerer != nil {
-		if err := h.opts.Registerer.Register(h.registry); err != nil {
+		if err := h.register(); err != nil {
 			h.opts.Logger.Warn("cannot register the metrics; give each rank of a process its own registry or labels", "error", err)
-			h.opts.Registerer = nil
 		}
 	}
 	for _, p := range h.ports {
@@ -184,7 +184,14 @@ func (h *Host) Serve() {
 			}
 		})
 	}
-	h.served = true
+}
+
+func (h *Host) register() error {
+	if err := h.opts.Registerer.Register(h.registry); err != nil {
+		return err
+	}
+	h.registered = true
+	return h.opts.Registerer.Register(h.rpcs.shared)
 }
 
 // SetReady sets what readiness probes are told.
@@ -223,8 +230,9 @@ func (h *Host) Close() {
 			_ = p.Close() // already closed if it was served
 		}
 		h.serving.Wait()
-		if h.served && h.opts.Registerer != nil {
+		if h.registered {
 			h.opts.Registerer.Unregister(h.registry)
+			h.rpcs.shared.Store(nil)
 		}
 	})
 }

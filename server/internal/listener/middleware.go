@@ -6,13 +6,11 @@ import (
 	"log/slog"
 	"runtime/debug"
 
-	grpcprom "github.com/grpc-ecosystem/go-grpc-middleware/providers/prometheus"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/auth"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/selector"
-	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -21,16 +19,7 @@ import (
 // middleware is what all of a host's gRPC servers share.
 type middleware struct {
 	logger  *slog.Logger
-	metrics *grpcprom.ServerMetrics // nil if nobody reads them
-}
-
-func newMiddleware(logger *slog.Logger, registry *prometheus.Registry) middleware {
-	m := middleware{logger: logger}
-	if registry != nil {
-		m.metrics = grpcprom.NewServerMetrics(grpcprom.WithServerHandlingTimeHistogram())
-		registry.MustRegister(m.metrics)
-	}
-	return m
+	metrics *rpcMetrics // nil if nobody reads them
 }
 
 // serverOptions chains metrics, logging, recovery and auth, outermost first.

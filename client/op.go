@@ -5,7 +5,7 @@ import "github.com/rankmesh/rankmesh/internal/colls"
 // An Op is the operator of a reduction. Ops are comparable.
 type Op = colls.Op
 
-// The built-in operators take integers, floats, [Float16] and [BFloat16], but
+// The arithmetic operators take integers, floats, [Float16] and [BFloat16], but
 // no other named uint16, since other libraries' half floats look like that.
 var (
 	// Sum adds. Integers wrap around, as they do in Go.
@@ -18,12 +18,18 @@ var (
 	Max = colls.Max
 	// Avg is the sum divided by the number of operands, for floats only.
 	Avg = colls.Avg
-	// BitAnd is &, for integers only.
+	// BitAnd is &, for integers and bool.
 	BitAnd = colls.BitAnd
-	// BitOr is |, for integers only.
+	// BitOr is |, for integers and bool.
 	BitOr = colls.BitOr
-	// BitXor is ^, for integers only.
+	// BitXor is ^, for integers and bool.
 	BitXor = colls.BitXor
+	// LogicalAnd is true where all ranks are, for bool only.
+	LogicalAnd = colls.LogicalAnd
+	// LogicalOr is true where any rank is, for bool only.
+	LogicalOr = colls.LogicalOr
+	// LogicalXor is true where an odd number of ranks are, for bool only.
+	LogicalXor = colls.LogicalXor
 )
 
 // NewOp returns an operator on elements of type T. Ranks recognize it by its

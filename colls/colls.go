@@ -64,6 +64,10 @@ var (
 	BitAnd = colls.BitAnd
 	BitOr  = colls.BitOr
 	BitXor = colls.BitXor
+
+	LogicalAnd = colls.LogicalAnd
+	LogicalOr  = colls.LogicalOr
+	LogicalXor = colls.LogicalXor
 )
 
 // ParseOp returns the built-in operator that has the given name.

@@ -21,6 +21,7 @@ type operator struct {
 	// A built-in operator has these.
 	code    kernel.Op
 	average bool
+	logical bool
 
 	// One from NewOp has these, or the reason why it cannot be used.
 	operand Type
@@ -30,7 +31,8 @@ type operator struct {
 
 // The built-in operators. Integers wrap around. Half floats are accumulated in
 // float32 and rounded once. Min and Max propagate NaN and put -0 below +0. Avg
-// takes floats only, and the bitwise operators integers only.
+// takes floats only, the bitwise operators integers and bool, and the logical
+// ones bool only.
 var (
 	Sum    = Op{&operator{name: "sum", code: kernel.Sum}}
 	Prod   = Op{&operator{name: "prod", code: kernel.Prod}}
@@ -40,11 +42,16 @@ var (
 	BitAnd = Op{&operator{name: "bitand", code: kernel.And}}
 	BitOr  = Op{&operator{name: "bitor", code: kernel.Or}}
 	BitXor = Op{&operator{name: "bitxor", code: kernel.Xor}}
+
+	LogicalAnd = Op{&operator{name: "land", code: kernel.And, logical: true}}
+	LogicalOr  = Op{&operator{name: "lor", code: kernel.Or, logical: true}}
+	LogicalXor = Op{&operator{name: "lxor", code: kernel.Xor, logical: true}}
 )
 
 var opsByName = map[string]Op{
 	"sum": Sum, "prod": Prod, "product": Prod, "min": Min, "max": Max, "avg": Avg, "average": Avg, "mean": Avg,
 	"bitand": BitAnd, "band": BitAnd, "bitor": BitOr, "bor": BitOr, "bitxor": BitXor, "bxor": BitXor,
+	"land": LogicalAnd, "logicaland": LogicalAnd, "lor": LogicalOr, "logicalor": LogicalOr, "lxor": LogicalXor, "logicalxor": LogicalXor,
 }
 
 // ParseOp returns the built-in operator of the given name. It takes MPI's names
@@ -54,7 +61,7 @@ func ParseOp(name string) (Op, error) {
 	if op, ok := opsByName[strings.ReplaceAll(key, "_", "")]; ok {
 		return op, nil
 	}
-	return Op{}, fault.Invalid("unknown operator %q; use one of sum, prod, min, max, avg, bitand, bitor, bitxor", name)
+	return Op{}, fault.Invalid("unknown operator %q; use one of sum, prod, min, max, avg, bitand, bitor, bitxor, land, lor, lxor", name)
 }
 
 // NewOp returns an operator on elements of type T. Ranks must agree on its name.
@@ -144,11 +151,15 @@ func (def *operator) builtin(t Type) (plan.Kernels, error) {
 	var reason string
 	switch {
 	case t.elem == kernel.None:
-		reason = "built-in operators take integers and floats; make an operator for this type with NewOp"
+		reason = "built-in operators take integers, floats and bool; make an operator for this type with NewOp"
+	case def.logical && t.elem != kernel.Bool:
+		reason = "logical operators take bool only; on integers that are 0 or 1, the bitwise ones do the same"
+	case t.elem == kernel.Bool && k.Combine == nil:
+		reason = "use LogicalAnd (land), LogicalOr (lor) or LogicalXor (lxor), or count with integers"
 	case t == namedUint16Type && def.code < kernel.And:
 		reason = "a named uint16 may be another library's half float; use Float16 or BFloat16 if it is, and plain uint16 if not"
 	case k.Combine == nil:
-		reason = "bitwise operators take integers only"
+		reason = "bitwise operators take integers and bool only"
 	case def.average && k.Divide == nil:
 		reason = "it takes floats only; use sum and divide the result"
 	default:

@@ -9,13 +9,14 @@ import (
 
 func TestWhichOperatorsApply(t *testing.T) {
 	arithmetic, bitwise := []Op{Sum, Prod, Min, Max}, []Op{BitAnd, BitOr, BitXor}
+	logical := []Op{LogicalAnd, LogicalOr, LogicalXor}
 	onFloats, onIntegers := append([]Op{Avg}, arithmetic...), slices.Concat(arithmetic, bitwise)
 	for typ, apply := range map[Type][]Op{
 		elementType[int](t): onIntegers, elementType[uint16](t): onIntegers, elementType[foreignHalf](t): bitwise,
 		elementType[celsius](t): onFloats, elementType[float64](t): onFloats, float16Type: onFloats, bfloat16Type: onFloats,
-		elementType[bool](t): nil, elementType[complex64](t): nil, elementType[planePoint](t): nil,
+		elementType[bool](t): slices.Concat(bitwise, logical), elementType[complex64](t): nil, elementType[planePoint](t): nil,
 	} {
-		for _, op := range slices.Concat(onFloats, bitwise) {
+		for _, op := range slices.Concat(onFloats, bitwise, logical) {
 			k, err := op.kernels(typ)
 			if !slices.Contains(apply, op) {
 				expectInvalid(t, err, op.String()+" does not apply to "+typ.String())

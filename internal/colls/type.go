@@ -44,7 +44,7 @@ var (
 		{"int8", 1, kernel.Int8}, {"int16", 2, kernel.Int16}, {"int32", 4, kernel.Int32}, {"int64", 8, kernel.Int64},
 		{"uint8", 1, kernel.Uint8}, {"uint16", 2, kernel.Uint16}, {"uint32", 4, kernel.Uint32}, {"uint64", 8, kernel.Uint64},
 		float16Type, bfloat16Type, {"float32", 4, kernel.Float32}, {"float64", 8, kernel.Float64},
-		{"bool", 1, kernel.None}, {"complex64", 8, kernel.None}, {"complex128", 16, kernel.None}, namedUint16Type,
+		{"bool", 1, kernel.Bool}, {"complex64", 8, kernel.None}, {"complex128", 16, kernel.None}, namedUint16Type,
 	}
 	typeAliases = map[string]string{
 		"byte": "uint8", "f16": "float16", "half": "float16", "bf16": "bfloat16",

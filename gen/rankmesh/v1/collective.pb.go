@@ -1631,7 +1631,7 @@ type DriveRequest_Collective struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kind  CollectiveKind         `protobuf:"varint,1,opt,name=kind,proto3,enum=rankmesh.v1.CollectiveKind" json:"kind,omitempty"`
 	Type  *ElementType           `protobuf:"bytes,2,opt,name=type,proto3" json:"type,omitempty"`
-	// sum, prod, min, max, avg, bitand, bitor or bitxor.
+	// sum, prod, min, max, avg, bitand, bitor or bitxor; for bool, land, lor or lxor.
 	Op           string `protobuf:"bytes,3,opt,name=op,proto3" json:"op,omitempty"`
 	Root         int64  `protobuf:"varint,4,opt,name=root,proto3" json:"root,omitempty"`
 	SendBytes    uint64 `protobuf:"varint,5,opt,name=send_bytes,json=sendBytes,proto3" json:"send_bytes,omitempty"`

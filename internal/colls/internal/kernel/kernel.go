@@ -24,6 +24,7 @@ const (
 	Uint64
 	Float32
 	Float64
+	Bool
 	elems
 )
 

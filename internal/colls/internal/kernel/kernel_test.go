@@ -13,8 +13,8 @@ import (
 )
 
 var (
-	elemNames = [elems]string{"", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"}
-	elemSizes = [elems]int{0, 1, 2, 4, 8, 1, 2, 4, 8, 4, 8}
+	elemNames = [elems]string{"", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64", "bool"}
+	elemSizes = [elems]int{0, 1, 2, 4, 8, 1, 2, 4, 8, 4, 8, 1}
 	opNames   = [ops]string{"sum", "prod", "min", "max", "and", "or", "xor"}
 	sets      = map[string]*Set{"best": Best, "portable": portable()}
 )
@@ -73,6 +73,18 @@ func TestCombineMatchesPortableWhereverItIsCut(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestAnyByteButZeroIsTrue(t *testing.T) {
+	left, right := []byte{0, 0, 2, 0x80, 0xff, 0, 1, 0x40, 0x80, 2, 0}, []byte{0, 4, 0, 1, 0x7f, 0, 1, 0x80, 0, 4, 0}
+	for op, want := range map[Op][]byte{
+		And: {0, 0, 0, 1, 1, 0, 1, 1, 0, 1, 0}, Or: {0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 0}, Xor: {0, 1, 1, 0, 0, 0, 0, 0, 1, 0, 0},
+	} {
+		got := make([]byte, len(want))
+		if Best.Combine[Bool][op](got, left, right); !bytes.Equal(got, want) {
+			t.Errorf("%s: got %v, want %v", opNames[op], got, want)
+		}
+	}
 }
 
 func TestFloatEdges(t *testing.T) {

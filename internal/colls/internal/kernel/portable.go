@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"encoding/binary"
 	"math"
 
 	"github.com/rankmesh/rankmesh/internal/unsafeslice"
@@ -27,6 +28,7 @@ func portable() *Set {
 			Uint8: integerOps[uint8](), Uint16: integerOps[uint16](), Uint32: integerOps[uint32](), Uint64: integerOps[uint64](),
 			Float32: arithmetic(math.Float32frombits(nan32)),
 			Float64: arithmetic(math.Float64frombits(nan64)),
+			Bool:    logicalOps(),
 		},
 		Divide:   [elems]func([]byte, int){Float32: divide[float32], Float64: divide[float64]},
 		Float16:  Half{Widen: widenFloat16, Narrow: narrowFloat16},
@@ -52,6 +54,32 @@ func integerOps[T integer]() [ops]Binary {
 		}
 	})
 	return all
+}
+
+// logicalOps take any byte but 0 for true, as drivers in other languages may
+// send it, and give only 0 and 1.
+func logicalOps() [ops]Binary {
+	return [ops]Binary{
+		And: onTruths(func(left, right uint64) uint64 { return left & right }),
+		Or:  onTruths(func(left, right uint64) uint64 { return left | right }),
+		Xor: onTruths(func(left, right uint64) uint64 { return left ^ right }),
+	}
+}
+
+func onTruths(f func(left, right uint64) uint64) Binary {
+	// truths turns each of eight bytes into 0 or 1: adding 0x7f carries into the top bit.
+	truths := func(x uint64) uint64 {
+		const ones = 0x0101010101010101
+		return (x&(0x7f*ones) + 0x7f*ones | x) >> 7 & ones
+	}
+	return func(dst, left, right []byte) {
+		for order := binary.NativeEndian; len(dst) >= 8; dst, left, right = dst[8:], left[8:], right[8:] {
+			order.PutUint64(dst, f(truths(order.Uint64(left)), truths(order.Uint64(right))))
+		}
+		for i := range dst {
+			dst[i] = byte(f(truths(uint64(left[i])), truths(uint64(right[i]))))
+		}
+	}
 }
 
 // arithmetic spells out each loop because Go would not inline an operator

@@ -61,13 +61,15 @@ verify: tools ## check that generated code and the go.mod files are current
 	tools/check-generated
 	for module in $(MODULES); do go mod tidy -C $$module -diff; done
 
-compatible: tools ## check the Go API and the protocol against api/baseline
-	apicheck api/baseline
+compatible: tools ## check the Go API and the protocol against api/baseline, and the exports against api/exports.txt
+	apicheck api
 	buf breaking --against api/baseline/proto.binpb
 
+exports: tools ## write api/exports.txt; review what it gains, since a released name stays for good
+	apicheck -exports api
+
 baselines: tools ## make today's Go API and protocol the ones to stay compatible with
-	mkdir -p api/baseline
-	apicheck -w api/baseline
+	apicheck -baseline api
 	buf build --exclude-source-info -o api/baseline/proto.binpb
 
 test-kubernetes: tools ## test the chart on a throwaway cluster (needs root)

@@ -8,10 +8,7 @@ tool (
 	google.golang.org/protobuf/cmd/protoc-gen-go
 )
 
-require (
-	golang.org/x/exp v0.0.0-20261211212107-2c960c75c82f
-	golang.org/x/tools v0.54.0
-)
+require golang.org/x/tools v0.54.0
 
 require (
 	golang.org/x/mod v0.44.0 // indirect

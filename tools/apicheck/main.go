@@ -1,161 +1,111 @@
-// Apicheck guards the exported API of the module in the working directory with
-// apidiff.
+// Apicheck guards the exported API of the module in the working directory.
 //
-//	apicheck [-w] DIR
+//	apicheck [-exports | -baseline] DIR
 //
-// DIR holds a baseline per public package, which -w writes. A baseline is the
-// compiler's export data without source positions, so unlike that of the
-// apidiff command it is small and depends on nothing but the declarations.
+// It fails if a fact in DIR/baseline/go.txt, which describes the last release,
+// no longer holds, or if the module's exports differ from DIR/exports.txt. The
+// flags write those files instead.
+//
+// golang.org/x/exp/apidiff compares one package at a time, so it takes a type
+// that has moved behind an alias for a break, and does not look inside it.
 package main
 
 import (
-	"bytes"
-	"compress/gzip"
 	"errors"
 	"flag"
 	"fmt"
-	"go/token"
-	"go/types"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
-
-	"golang.org/x/exp/apidiff"
-	"golang.org/x/tools/go/gcexportdata"
-	"golang.org/x/tools/go/packages"
 )
 
 const (
-	module = "github.com/rankmesh/rankmesh/"
-	suffix = ".api"
+	exportsFile  = "exports.txt"
+	baselineFile = "baseline/go.txt"
 )
 
 func main() {
-	write := flag.Bool("w", false, "write the baselines instead of checking against them")
+	exports := flag.Bool("exports", false, "write the list of exports")
+	baseline := flag.Bool("baseline", false, "write the baseline")
 	flag.Parse()
-	if err := run(flag.Arg(0), *write); err != nil {
+	if err := run(flag.Arg(0), *exports, *baseline); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
 }
 
-func run(dir string, write bool) error {
+func run(dir string, writeExports, writeBaseline bool) error {
 	if dir == "" {
-		return errors.New("usage: apicheck [-w] DIR")
+		return errors.New("usage: apicheck [-exports | -baseline] DIR")
 	}
-	current, err := load()
-	if err != nil {
+	api, err := load()
+	switch {
+	case err != nil:
+		return err
+	case writeExports:
+		return writeLines(filepath.Join(dir, exportsFile), api.exports())
+	case writeBaseline:
+		return writeLines(filepath.Join(dir, baselineFile), api.lines())
+	}
+	baseline, baselineErr := readLines(filepath.Join(dir, baselineFile))
+	reviewed, reviewedErr := readLines(filepath.Join(dir, exportsFile))
+	if err := errors.Join(baselineErr, reviewedErr); err != nil {
 		return err
 	}
-	files, _ := filepath.Glob(filepath.Join(dir, "*"+suffix))
-	if write {
-		var errs []error
-		for _, file := range files {
-			errs = append(errs, os.Remove(file))
-		}
-		for name, data := range current {
-			errs = append(errs, os.WriteFile(filepath.Join(dir, name), data, 0o644))
-		}
-		return errors.Join(errs...)
-	}
-	if len(files) == 0 {
-		return fmt.Errorf("%s has no baselines; write them with `make baselines`", dir)
-	}
+	fmt.Printf("checking %d facts about the release, and %d reviewed names\n", len(baseline), len(reviewed))
+	return errors.Join(api.checkBaseline(baseline), api.checkExports(reviewed, filepath.Join(dir, exportsFile)))
+}
+
+// checkBaseline returns an error for each fact that no longer holds.
+func (a *api) checkBaseline(baseline []string) error {
 	var problems []error
-	for _, file := range files {
-		baseline, err := os.ReadFile(file)
-		if err != nil {
-			return err
-		}
-		problems = append(problems, check(filepath.Base(file), baseline, current[filepath.Base(file)]))
-	}
-	fmt.Printf("compared %d packages with their baselines\n", len(files))
-	return errors.Join(problems...)
-}
-
-// load returns what each public package's baseline would be, by file name.
-func load() (map[string][]byte, error) {
-	all, err := packages.Load(&packages.Config{Mode: packages.NeedName | packages.NeedTypes}, "./...")
-	if err != nil {
-		return nil, err
-	}
-	if packages.PrintErrors(all) > 0 {
-		return nil, errors.New("the module does not compile")
-	}
-	files := map[string][]byte{}
-	for _, p := range all {
-		if p.Name == "main" || isInternal(p.PkgPath) || !slices.ContainsFunc(p.Types.Scope().Names(), token.IsExported) {
-			continue
-		}
-		data, err := encode(p.Types)
-		if err != nil {
-			return nil, err
-		}
-		files[strings.ReplaceAll(strings.TrimPrefix(p.PkgPath, module), "/", ".")+suffix] = data
-	}
-	return files, nil
-}
-
-func isInternal(path string) bool { return slices.Contains(strings.Split(path, "/"), "internal") }
-
-func encode(pkg *types.Package) ([]byte, error) {
-	var data bytes.Buffer
-	z := gzip.NewWriter(&data)
-	err := errors.Join(gcexportdata.Write(z, token.NewFileSet(), pkg), z.Close())
-	return data.Bytes(), err
-}
-
-func decode(path string, data []byte) (*types.Package, error) {
-	z, err := gzip.NewReader(bytes.NewReader(data))
-	if err != nil {
-		return nil, err
-	}
-	return gcexportdata.Read(z, token.NewFileSet(), map[string]*types.Package{}, path)
-}
-
-// check returns an error for each incompatible change.
-func check(file string, baseline, current []byte) error {
-	name := strings.ReplaceAll(strings.TrimSuffix(file, suffix), ".", "/")
-	if current == nil {
-		return fmt.Errorf("%s: removed", name)
-	}
-	before, beforeErr := decode(module+name, baseline)
-	after, afterErr := decode(module+name, current)
-	if err := errors.Join(beforeErr, afterErr); err != nil {
-		return fmt.Errorf("%s: %w", file, err)
-	}
-	var problems []error
-	report := func(before, after *types.Package, about string) {
-		relevant := regexp.MustCompile(about)
-		for _, change := range apidiff.Changes(before, after).Changes {
-			if !change.Compatible && relevant.MatchString(change.Message) {
-				problems = append(problems, fmt.Errorf("%s: %s", name, change.Message))
-			}
-		}
-	}
-	report(before, after, "")
-	// apidiff does not look through an alias into another package, and an
-	// internal one has no baseline of its own.
-	for _, exported := range before.Scope().Names() {
-		was, is := internalTarget(before, exported), internalTarget(after, exported)
-		if was != nil && is != nil {
-			report(was.Pkg(), is.Pkg(), `^(\(\*)?`+was.Name()+`\b`)
+	for _, line := range baseline {
+		name, fact, _ := strings.Cut(line, ": ")
+		switch now := a.facts[name]; {
+		case now == nil:
+			problems = append(problems, fmt.Errorf("%s: removed; it was %q", name, fact))
+		case !slices.Contains(now, a.rename(fact)):
+			problems = append(problems, fmt.Errorf("%s: was %q, and is now only %q", name, fact, now))
 		}
 	}
 	return errors.Join(problems...)
 }
 
-// internalTarget returns the type of an internal package that name is an alias of, or nil.
-func internalTarget(pkg *types.Package, name string) *types.TypeName {
-	alias, ok := pkg.Scope().Lookup(name).(*types.TypeName)
-	if !ok || !alias.Exported() {
-		return nil
+func (a *api) checkExports(reviewed []string, file string) error {
+	var problems []error
+	exports := a.exports()
+	for _, name := range exports {
+		if !slices.Contains(reviewed, name) {
+			problems = append(problems, fmt.Errorf("%s: exported but not in %s; unexport it, or run `make exports` if users need it", name, file))
+		}
 	}
-	named, ok := types.Unalias(alias.Type()).(*types.Named)
-	if !ok || named.Obj().Pkg() == nil || !isInternal(named.Obj().Pkg().Path()) {
-		return nil
+	for _, name := range reviewed {
+		if !slices.Contains(exports, name) {
+			problems = append(problems, fmt.Errorf("%s: in %s but not exported", name, file))
+		}
 	}
-	return named.Obj()
+	if problems == nil && !slices.Equal(reviewed, exports) {
+		return fmt.Errorf("%s is out of order or repeats a name; run `make exports`", file)
+	}
+	return errors.Join(problems...)
+}
+
+func readLines(file string) ([]string, error) {
+	text, err := os.ReadFile(file)
+	if err != nil {
+		return nil, err
+	}
+	lines := strings.FieldsFunc(string(text), func(r rune) bool { return r == '\n' || r == '\r' })
+	if len(lines) == 0 {
+		return nil, fmt.Errorf("%s is empty", file)
+	}
+	return lines, nil
+}
+
+func writeLines(file string, lines []string) error {
+	if err := os.MkdirAll(filepath.Dir(file), 0o755); err != nil {
+		return err
+	}
+	return os.WriteFile(file, []byte(strings.Join(lines, "\n")+"\n"), 0o644)
 }

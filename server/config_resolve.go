@@ -34,6 +34,7 @@ func (c Config) resolve() (Config, error) {
 	c.read(r)
 	c.readCredentials(r)
 	if r.Err() == nil { // a value that was refused would look missing
+		c.readLauncher(r)
 		c.checkWhole(r)
 		c.checkRanges(r)
 	}
@@ -65,6 +66,15 @@ func (c Config) resolve() (Config, error) {
 func (c Config) alone() bool { return len(c.Etcd) == 0 && c.Memory == nil }
 
 func (c *Config) read(r *settings.Reader) {
+	settings.Fill(r, &c.Debug, "DEBUG", settings.Bool)
+	if c.Logger == nil {
+		level := slog.LevelWarn
+		if c.Debug {
+			level = slog.LevelDebug
+		}
+		c.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+	}
+	r.Logger = c.Logger
 	r.Text(&c.Job, "JOB", settings.Name)
 	settings.Fill(r, &c.Size, "SIZE", settings.Count)
 	settings.Fill(r, &c.MinSize, "MIN_SIZE", settings.Count)
@@ -79,7 +89,7 @@ func (c *Config) read(r *settings.Reader) {
 	r.Text(&c.Deployment, "DEPLOYMENT", settings.Name)
 	r.Text(&c.Algorithms, "ALGORITHMS", nil)
 	r.Text(&c.RulesFile, "RULES", nil)
-	settings.Fill(r, &c.ChunkSize, "CHUNK_SIZE", settings.Bytes)
+	r.Size(&c.ChunkSize, "CHUNK_SIZE")
 	r.Text(&c.congestion, "TCP_CONGESTION", func(name string) (string, error) {
 		name = strings.ToLower(name)
 		return name, wire.CheckCongestion(name)
@@ -87,15 +97,6 @@ func (c *Config) read(r *settings.Reader) {
 	r.Text(&c.Prefix, "PREFIX", settings.Name)
 	r.Text(&c.HealthListen, "HEALTH_LISTEN", settings.Listen)
 	r.Text(&c.MetricsListen, "METRICS_LISTEN", settings.Listen)
-	settings.Fill(r, &c.Debug, "DEBUG", settings.Bool)
-	if c.Logger == nil {
-		level := slog.LevelWarn
-		if c.Debug {
-			level = slog.LevelDebug
-		}
-		c.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
-	}
-	r.Logger = c.Logger
 }
 
 func (c *Config) readCredentials(r *settings.Reader) {

@@ -1,6 +1,7 @@
 package settings
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"os"
@@ -17,7 +18,7 @@ const Prefix = "RANKMESH_"
 type Reader struct {
 	// NoEnvironment makes every variable read as unset.
 	NoEnvironment bool
-	// Logger, if set, hears later of TLS files that have become unusable.
+	// Logger, if set, gets warnings, and hears later of TLS files that have become unusable.
 	Logger *slog.Logger
 
 	refusals []string
@@ -60,6 +61,18 @@ func Fill[T comparable](r *Reader, field *T, name string, parse func(string) (T,
 	if *field, err = parse(text); err != nil {
 		r.Refuse(name, text, err.Error())
 	}
+}
+
+// Size fills a zero field with a number of bytes. A variable of 0 leaves the
+// default in force, which gets a warning: people write it for "no limit".
+func (r *Reader) Size(field *int, name string) {
+	Fill(r, field, name, func(text string) (int, error) {
+		size, err := Bytes(text)
+		if err == nil && size == 0 {
+			cmp.Or(r.Logger, slog.Default()).Warn(Prefix + name + " is 0, which means the default, and not off or unlimited")
+		}
+		return size, err
+	})
 }
 
 // Refuse records that a setting's value cannot be used.

@@ -65,8 +65,8 @@ type Service struct {
 // Start makes the rank listen and registers it with its job, which ctx bounds.
 // The rank joins in the background.
 func Start(ctx context.Context, cfg Config) (*Service, error) {
-	r := &settings.Reader{NoEnvironment: cfg.Rank.Memory != nil}
-	if settings.Fill(r, &cfg.BufferBytes, "BUFFER_LIMIT", settings.Bytes); cfg.BufferBytes < 0 {
+	r := &settings.Reader{NoEnvironment: cfg.Rank.Memory != nil, Logger: cfg.Rank.Logger}
+	if r.Size(&cfg.BufferBytes, "BUFFER_LIMIT"); cfg.BufferBytes < 0 {
 		r.Refuse("BUFFER_LIMIT", strconv.Itoa(cfg.BufferBytes), "want a size such as 2GiB")
 	}
 	if err := r.Err(); err != nil {

@@ -1,0 +1,69 @@
+package settings
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+)
+
+// A Task is this process's place in a launch by srun, mpirun or torchrun.
+type Task struct {
+	Launcher   string
+	Rank, Size int
+	// Job is the same for all tasks of the launch. Unless Unique is set, another
+	// launch of the same command may have it too.
+	Job    string
+	Unique bool
+
+	_ struct{}
+}
+
+// launchers has the variables that each launcher gives its tasks. One launcher
+// often starts another, whose tasks inherit both sets, so the inner come first.
+var launchers = []struct {
+	name, rank, size string
+	ids              []string
+}{
+	{"torchrun", "RANK", "WORLD_SIZE", []string{"TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"}},
+	{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", []string{"PMIX_NAMESPACE"}},
+	// MPICH and its relatives set no id, but `srun --mpi=pmi2` does.
+	{"mpirun", "PMI_RANK", "PMI_SIZE", []string{"PMI_JOBID"}},
+	// Not SLURM_NTASKS, which a batch script has too, though it runs only once.
+	{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", []string{"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"}},
+}
+
+// Task reports whether such a launcher started this process.
+func (r *Reader) Task() (Task, bool) {
+	if r.NoEnvironment {
+		return Task{}, false
+	}
+	for _, l := range launchers {
+		size, sizeErr := Count(os.Getenv(l.size))
+		rank, rankErr := strconv.Atoi(Trim(os.Getenv(l.rank)))
+		if sizeErr != nil || rankErr != nil || rank < 0 || rank >= size {
+			continue
+		}
+		parts := []string{l.name}
+		for _, name := range l.ids {
+			if id := Trim(os.Getenv(name)); id != "" {
+				parts = append(parts, id)
+			}
+		}
+		unique := len(parts) > 1
+		if !unique {
+			parts = append(parts, commandDigest())
+		}
+		return Task{Launcher: l.name, Rank: rank, Size: size, Job: strings.Join(parts, "-"), Unique: unique}, true
+	}
+	return Task{}, false
+}
+
+// commandDigest stands for who ran which command, and where. Launchers pass on
+// their own USER and PWD, so it is the same on every host.
+func commandDigest() string {
+	digest := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q", os.Getenv("USER"), os.Getenv("PWD"), filepath.Base(os.Args[0]), os.Args[1:]))
+	return fmt.Sprintf("%x", digest[:6])
+}

@@ -84,7 +84,8 @@ func (c *Comm) Members() []Member {
 // Close releases the communicator. On the current world it leaves the job: it
 // waits, within a bound, until what this rank sent has been delivered, and it
 // may report an [ErrMismatch] that no call did. On any other communicator it
-// involves no other rank. Close is idempotent and safe on nil.
+// involves no other rank, and on a world that [Comm.Reform] has replaced it does
+// nothing. Close is idempotent and safe on nil.
 //
 // Close first waits for the calls in flight. If they get nowhere for the failure
 // timeout, it ends the epoch and returns [ErrAborted]. Receives that no message
@@ -106,6 +107,11 @@ func (c *Comm) Close() error {
 // an error c is still the world to reform or close. [ErrEvicted] means that the
 // job went on without this rank, which the next Reform brings back as a
 // newcomer. [ErrFinished] and [ErrWiped] are final.
+//
+// Only closing the newest world leaves the job, so defer a function that looks
+// the world up when it runs:
+//
+//	defer func() { world.Close() }()
 func (c *Comm) Reform(ctx context.Context) (*Comm, error) {
 	return c.derive(ctx, func() (backend.Comm, error) { return c.backend().Reform(ctx, membership.Progress{}) })
 }

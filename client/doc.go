@@ -9,7 +9,7 @@
 //		if err != nil {
 //			log.Fatal(err)
 //		}
-//		defer world.Close()
+//		defer func() { world.Close() }() // Reform may replace world
 //
 //		x := []int{world.Rank()}
 //		if err := client.Allreduce(ctx, world, x, x, client.Sum); err != nil {

@@ -38,7 +38,7 @@ func ExampleJoin() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer world.Close()
+	defer func() { world.Close() }() // Reform may replace world
 
 	ranks := []int{1}
 	if err := client.Allreduce(ctx, world, ranks, ranks, client.Sum); err != nil {
@@ -194,6 +194,8 @@ func ExampleSendrecv() {
 // Rank 2 gives up on a call, and all ranks carry on in the next epoch.
 func ExampleComm_Reform() {
 	onRanks(3, func(ctx context.Context, world *client.Comm) error {
+		// "defer world.Close()" would close the first world, which does nothing after Reform.
+		defer func() { world.Close() }()
 		attempt, cancel := context.WithCancel(ctx)
 		defer cancel()
 		if world.Rank() == 2 {
@@ -203,10 +205,11 @@ func ExampleComm_Reform() {
 		if e, ok := errors.AsType[*client.Error](err); ok && world.Rank() == 0 {
 			fmt.Println(e.Class, "by", e.Name)
 		}
-		if world, err = world.Reform(ctx); err != nil {
+		next, err := world.Reform(ctx)
+		if err != nil {
 			return err
 		}
-		defer world.Close()
+		world = next
 		if world.Rank() == 0 {
 			fmt.Println("epoch", world.Epoch(), "has", world.Size(), "ranks")
 		}

@@ -101,9 +101,7 @@ func TestAWaitingCommunicatorHoldsUpNoOther(t *testing.T) {
 }
 
 func TestRefusalsBreakNothing(t *testing.T) {
-	j := servicetest.New(t, service.Config{Rank: server.Config{Size: 2}, BufferBytes: 1 << 20})
-	j.Serve()
-	j.Serve()
+	j := servicetest.Start(t, 2, 2)
 	driveAll(j, 2, func(ctx context.Context, c *client.Comm) error {
 		if c.Rank() == 1 {
 			return errors.Join(count(ctx, c, 2), client.Send(ctx, c, []byte{1}, 0, 0))
@@ -116,8 +114,6 @@ func TestRefusalsBreakNothing(t *testing.T) {
 			"overlap":                  client.Allreduce(ctx, c, v[:3], v[1:], client.Sum),
 			"nonesuch":                 client.IBarrier(ctx, c, client.WithAlgorithm("nonesuch")).Wait(),
 			"label":                    client.Barrier(ctx, c, client.WithLabel(strings.Repeat("x", 257))),
-			"with 0 more in flight":    client.Bcast(ctx, c, make([]byte, 1<<20+1), 0),
-			"with 614400 more":         client.Bcast(ctx, c, make([]byte, 600<<10), 0),
 			"already has a driver":     second,
 		} {
 			if !errors.Is(err, client.ErrInvalidArgument) || !strings.Contains(err.Error(), cause) {

@@ -125,7 +125,8 @@ const (
 	Failure_REASON_UNSPECIFIED Failure_Reason = 0
 	// The call was refused, which broke nothing. Code INVALID_ARGUMENT.
 	Failure_REASON_INVALID_ARGUMENT Failure_Reason = 1
-	// The call was refused for a limit, which broke nothing. RESOURCE_EXHAUSTED.
+	// The call was refused for a limit. That ends the epoch, unless it is a
+	// collective that all ranks refuse. RESOURCE_EXHAUSTED.
 	Failure_REASON_LIMIT Failure_Reason = 2
 	// The rank has another driver. FAILED_PRECONDITION.
 	Failure_REASON_BUSY Failure_Reason = 3
@@ -2334,9 +2335,11 @@ type DriveResponse_Terms struct {
 	// Each side sends something at least four times in this period, and gives
 	// the other up if it does not.
 	FailureTimeoutMs uint32 `protobuf:"varint,1,opt,name=failure_timeout_ms,json=failureTimeoutMs,proto3" json:"failure_timeout_ms,omitempty"`
-	// The most that the calls in flight may send and receive together.
+	// The most that one call may send and receive together. All calls in flight
+	// may have this plus reserve_bytes.
 	BufferBytes   uint64 `protobuf:"varint,2,opt,name=buffer_bytes,json=bufferBytes,proto3" json:"buffer_bytes,omitempty"`
 	CallsInFlight uint32 `protobuf:"varint,3,opt,name=calls_in_flight,json=callsInFlight,proto3" json:"calls_in_flight,omitempty"`
+	ReserveBytes  uint64 `protobuf:"varint,4,opt,name=reserve_bytes,json=reserveBytes,proto3" json:"reserve_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2388,6 +2391,13 @@ func (x *DriveResponse_Terms) GetBufferBytes() uint64 {
 func (x *DriveResponse_Terms) GetCallsInFlight() uint32 {
 	if x != nil {
 		return x.CallsInFlight
+	}
+	return 0
+}
+
+func (x *DriveResponse_Terms) GetReserveBytes() uint64 {
+	if x != nil {
+		return x.ReserveBytes
 	}
 	return 0
 }
@@ -2704,17 +2714,18 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x06Cancel\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x1a\a\n" +
 	"\x05CloseB\x06\n" +
-	"\x04call\"\x9c\a\n" +
+	"\x04call\"\xc1\a\n" +
 	"\rDriveResponse\x128\n" +
 	"\x05terms\x18\x01 \x01(\v2 .rankmesh.v1.DriveResponse.TermsH\x00R\x05terms\x12;\n" +
 	"\x06result\x18\x02 \x01(\v2!.rankmesh.v1.DriveResponse.ResultH\x00R\x06result\x12\x16\n" +
 	"\x06wanted\x18\x03 \x01(\bR\x06wanted\x12\x16\n" +
 	"\x06failed\x18\x04 \x01(\bR\x06failed\x12\x12\n" +
-	"\x04data\x18\x0f \x01(\fR\x04data\x1a\x80\x01\n" +
+	"\x04data\x18\x0f \x01(\fR\x04data\x1a\xa5\x01\n" +
 	"\x05Terms\x12,\n" +
 	"\x12failure_timeout_ms\x18\x01 \x01(\rR\x10failureTimeoutMs\x12!\n" +
 	"\fbuffer_bytes\x18\x02 \x01(\x04R\vbufferBytes\x12&\n" +
-	"\x0fcalls_in_flight\x18\x03 \x01(\rR\rcallsInFlight\x1a\xde\x01\n" +
+	"\x0fcalls_in_flight\x18\x03 \x01(\rR\rcallsInFlight\x12#\n" +
+	"\rreserve_bytes\x18\x04 \x01(\x04R\freserveBytes\x1a\xde\x01\n" +
 	"\x06Result\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\afailure\x18\x02 \x01(\v2\x14.rankmesh.v1.FailureR\afailure\x12\x1d\n" +

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"log/slog"
 	"net"
 	"strings"
 	"sync/atomic"
@@ -52,7 +53,7 @@ func ParseTarget(target string) (Endpoint, error) {
 }
 
 // Open connects, and starts a session. ctx bounds only that.
-func (e Endpoint) Open(ctx context.Context) (*Session, error) {
+func (e Endpoint) Open(ctx context.Context, log *slog.Logger) (*Session, error) {
 	var refusal atomic.Pointer[error]
 	conn, err := grpc.NewClient("passthrough:///"+e.authority(),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return e.connect(ctx, &refusal) }),
@@ -66,7 +67,7 @@ func (e Endpoint) Open(ctx context.Context) (*Session, error) {
 	if err != nil {
 		return nil, fault.Invalid("cannot dial %q: %v", e.Address, err)
 	}
-	s, err := open(ctx, conn)
+	s, err := open(ctx, conn, log)
 	if err == nil {
 		return s, nil
 	}

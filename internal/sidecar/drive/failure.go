@@ -17,7 +17,7 @@ import (
 )
 
 // These refusals have reasons of their own on the wire. To a Go caller they are
-// invalid arguments, which break nothing either.
+// invalid arguments.
 var (
 	ErrLimit = fmt.Errorf("%w", fault.ErrInvalidArgument)
 	ErrBusy  = fmt.Errorf("%w", fault.ErrInvalidArgument)
@@ -82,7 +82,7 @@ func Error(ctx context.Context, f *pb.Failure) error {
 	switch {
 	case errors.Is(e.Class, fault.ErrInvalidArgument):
 		e.Class = fault.ErrInvalidArgument
-	case f.GetReason() == pb.Failure_REASON_CANCELLED && ctx.Err() != nil:
+	case ctx.Err() != nil && (f.GetReason() == pb.Failure_REASON_CANCELLED || f.GetReason() == pb.Failure_REASON_ABORTED):
 		e.Class = ctx.Err()
 	}
 	return e
@@ -109,10 +109,4 @@ func FailureOf(err error) *pb.Failure {
 		}
 	}
 	return nil
-}
-
-// TooLarge refuses a call whose buffers do not fit beside those that are held.
-func TooLarge(send, recv, held, limit uint64) error {
-	return fault.New(ErrLimit, "the call sends %d bytes and receives %d, with %d more in flight, and the served rank's limit is %d; "+
-		"split the call, wait for others, or raise RANKMESH_BUFFER_LIMIT", send, recv, held, limit)
 }

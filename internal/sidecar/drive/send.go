@@ -25,7 +25,9 @@ type Call struct {
 	users    atomic.Int32 // the reader and the writer
 	answered atomic.Bool
 
-	sent, cancelled bool // guarded by the session's mu
+	// These are guarded by the session's mu.
+	ticket          ticket
+	sent, cancelled bool
 }
 
 // Wait blocks until the call is done, and returns its error.
@@ -64,40 +66,91 @@ func (s *Session) Do(ctx context.Context, c *Call) error {
 
 // submit queues a call, and reports whether the caller has become the writer.
 func (s *Session) submit(ctx context.Context, c *Call) (writer bool) {
-	c.ctx, c.done = ctx, make(chan struct{})
+	refusal := CheckLimits(c.Request, s.terms.GetBufferBytes())
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lost != nil {
-		c.err = new(*s.lost)
-	} else if send, recv, limit := c.Send.len(), c.Recv.len(), s.terms.GetBufferBytes(); send+recv > limit {
-		c.err = Error(ctx, Failure(TooLarge(send, recv, 0, limit)))
+	switch {
+	case s.lost != nil:
+		c.refuse(new(*s.lost))
+	case refusal != nil:
+		standIn, refusal := StandIn(c.Request, refusal)
+		s.enqueue(context.Background(), &Call{Request: standIn})
+		c.refuse(Error(ctx, Failure(refusal)))
+	default:
+		s.enqueue(ctx, c)
 	}
-	if c.err != nil {
-		close(c.done)
-		return false
-	}
+	return s.claimWriter()
+}
+
+func (c *Call) refuse(err error) {
+	c.err, c.done = err, make(chan struct{})
+	close(c.done)
+}
+
+// enqueue puts a call in the send queue, or in the window to wait. mu is held.
+func (s *Session) enqueue(ctx context.Context, c *Call) {
 	s.lastID++
+	c.ctx, c.done = ctx, make(chan struct{})
 	c.Request.Id, s.calls[s.lastID] = s.lastID, c
 	c.users.Store(2)
 	c.unwatch = context.AfterFunc(ctx, func() { s.cancel(c) })
-	s.sendQueue = append(s.sendQueue, c)
-	writer, s.writing = !s.writing, true
-	return writer
+	if s.window.add(c) {
+		s.sendQueue = append(s.sendQueue, c)
+	}
+}
+
+// claimWriter reports whether the caller must empty the send queue. mu is held.
+func (s *Session) claimWriter() bool {
+	claimed := !s.writing && len(s.sendQueue) > 0
+	s.writing = s.writing || claimed
+	return claimed
+}
+
+// startWriter has the send queue emptied in the background. mu is held.
+func (s *Session) startWriter() {
+	if s.claimWriter() {
+		go s.drain()
+	}
+}
+
+// Flush waits until the window holds no collective and no send of a
+// communicator, or for handle 0 of any, so that a Close or a Reform comes after
+// them. It reports false if ctx ends first or, unless it is patient, if no call
+// has been answered for a failure timeout.
+func (s *Session) Flush(ctx context.Context, comm uint64, patient bool) bool {
+	defer context.AfterFunc(ctx, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.changed.Broadcast()
+	})()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.stalled = 0; s.window.holds(comm); s.changed.Wait() {
+		if ctx.Err() != nil || !patient && s.stalled > HeartbeatsPerTimeout {
+			return false
+		}
+	}
+	return true
 }
 
 // post queues a message that gets no answer. mu is held.
 func (s *Session) post(r *pb.DriveRequest) {
-	if s.sendQueue = append(s.sendQueue, &Call{Request: r}); !s.writing {
-		s.writing = true
-		go s.drain()
-	}
+	s.sendQueue = append(s.sendQueue, &Call{Request: r})
+	s.startWriter()
 }
 
 func (s *Session) cancel(c *Call) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.cancelled = true; c.sent {
+	c.cancelled = true
+	switch q := c.ticket.queue; {
+	case s.lost != nil:
+	case c.sent:
 		s.post(c.cancellation())
+	case c.ticket.waiting && !q.aborted: // the calls ahead may wait for ever
+		q.aborted = true
+		s.enqueue(context.Background(), &Call{Request: failRequest(q.id.comm, "gave up on a call: "+context.Cause(c.ctx).Error())})
+		s.startWriter()
 	}
 }
 

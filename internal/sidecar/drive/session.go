@@ -3,19 +3,26 @@ package drive
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
 )
 
+// SDKHeader is the metadata by which the rank tells this driver from the first
+// release's.
+const SDKHeader = "rankmesh-sdk"
+
 // A Session is a driver's end of a Drive stream. It is safe for concurrent use.
 type Session struct {
+	log      *slog.Logger
 	conn     *grpc.ClientConn
 	stream   grpc.ClientStream
 	life     context.Context
@@ -29,6 +36,9 @@ type Session struct {
 	mu        sync.Mutex
 	lastID    uint64
 	calls     map[uint64]*Call
+	window    window
+	stalled   int       // heartbeats since a call was last answered
+	changed   sync.Cond // of window and stalled
 	sendQueue []*Call
 	writing   bool
 	lost      *fault.Error // what calls get once the stream has ended
@@ -36,13 +46,13 @@ type Session struct {
 }
 
 // open starts a session on conn, which it then owns. ctx bounds only that.
-func open(ctx context.Context, conn *grpc.ClientConn) (*Session, error) {
-	s := &Session{conn: conn, calls: map[uint64]*Call{}, self: fault.Error{Rank: -1}}
+func open(ctx context.Context, conn *grpc.ClientConn, log *slog.Logger) (*Session, error) {
+	s := &Session{log: log, conn: conn, calls: map[uint64]*Call{}, self: fault.Error{Rank: -1}}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	stop := context.AfterFunc(ctx, func() { s.end(ctx.Err()) })
 	var first pb.DriveResponse
 	var err error
-	s.stream, err = conn.NewStream(s.life, &pb.CollectiveService_ServiceDesc.Streams[0],
+	s.stream, err = conn.NewStream(metadata.AppendToOutgoingContext(s.life, SDKHeader, "2"), &pb.CollectiveService_ServiceDesc.Streams[0],
 		pb.CollectiveService_Drive_FullMethodName, grpc.ForceCodecV2(Codec{}))
 	if err == nil {
 		err = s.stream.RecvMsg(&first)
@@ -58,6 +68,7 @@ func open(ctx context.Context, conn *grpc.ClientConn) (*Session, error) {
 		s.Close()
 		return nil, err
 	}
+	s.window, s.changed.L = newWindow(s.terms), &s.mu
 	timeout := time.Duration(s.terms.GetFailureTimeoutMs()) * time.Millisecond
 	s.tasks.Go(s.read)
 	s.tasks.Go(func() { s.heartbeat(timeout) })
@@ -117,7 +128,16 @@ func (s *Session) heartbeat(timeout time.Duration) {
 			if !s.writing {
 				s.post(new(pb.DriveRequest))
 			}
+			if s.stalled++; len(s.window.blocked) == 0 {
+				s.stalled = 0
+			}
+			starved := s.stalled == HeartbeatsPerTimeout && s.window.starved()
+			s.changed.Broadcast()
 			s.mu.Unlock()
+			if starved {
+				s.log.Warn("calls wait for room in the served rank, and those in flight may be waiting for them; raise its RANKMESH_BUFFER_LIMIT",
+					"limit", s.terms.GetBufferBytes())
+			}
 		}
 	}
 }
@@ -142,9 +162,13 @@ func (s *Session) read() {
 	}
 	for _, c := range s.calls {
 		c.err = new(*s.lost)
-		c.release()
+		if c.release(); c.ticket.waiting { // no writer will see it
+			c.release()
+		}
 	}
 	clear(s.calls)
+	s.window.blocked = nil
+	s.changed.Broadcast()
 }
 
 func (s *Session) receive() error {
@@ -166,7 +190,9 @@ func (s *Session) receive() error {
 				continue
 			}
 			s.mu.Lock()
-			c = s.calls[result.GetId()]
+			if c = s.calls[result.GetId()]; c != nil && c.ticket.waiting {
+				c = nil
+			}
 			s.mu.Unlock()
 			if due = result.GetDataBytes(); c == nil || due > c.Recv.len() {
 				return errors.New("it sent an answer that fits no call")
@@ -181,6 +207,9 @@ func (s *Session) receive() error {
 		if due -= uint64(in.Len()); due == 0 {
 			s.mu.Lock()
 			delete(s.calls, c.Request.GetId())
+			s.sendQueue, s.stalled = s.window.remove(c, s.sendQueue), 0
+			s.startWriter()
+			s.changed.Broadcast()
 			s.mu.Unlock()
 			c.err = Error(c.ctx, c.Result.GetFailure())
 			c.release()

@@ -2,6 +2,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -38,7 +39,7 @@ type driver struct {
 
 // Attach opens a session and waits for its first world.
 func Attach(ctx context.Context, config Config) (backend.Comm, error) {
-	session, err := config.Endpoint.Open(ctx)
+	session, err := config.Endpoint.Open(ctx, config.Logger)
 	if err != nil {
 		return nil, err
 	}
@@ -69,6 +70,9 @@ func (d *driver) enter(described *pb.DriveResponse_Communicator) (*comm, error) 
 
 func (r *comm) Reform(ctx context.Context, progress membership.Progress) (backend.Comm, error) {
 	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Reform_{Reform: &pb.DriveRequest_Reform{Progress: drive.StepProgress(progress)}}}}
+	if r.world.Load() == r && !r.session.Flush(ctx, 0, true) {
+		return nil, fault.New(ctx.Err(), "Reform was waiting for a call in progress")
+	}
 	var world *comm
 	err := r.do(ctx, c)
 	switch {
@@ -138,21 +142,34 @@ func (r *comm) Err() error {
 }
 
 func (r *comm) Close() (err error) {
-	request := func() error {
-		c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Close_{Close: new(pb.DriveRequest_Close)}}}
-		if err := r.do(context.Background(), c); c.Result != nil {
-			return err
-		}
-		return nil // without a session there is nothing left to close
-	}
 	if r.world.Load() != r {
-		return request()
+		return cmp.Or(r.flush(r.described.GetHandle()), r.close())
 	}
 	r.closeOnce.Do(func() {
 		r.stop()
+		err = r.flush(0)
 		r.session.Closing()
-		err = request()
+		err = cmp.Or(err, r.close())
 		r.session.Close()
 	})
 	return err
+}
+
+// flush sends the calls that wait in the driver, for as long as calls complete.
+// If they stop, it ends the epoch, as a rank in this process would.
+func (r *comm) flush(handle uint64) error {
+	if r.session.Flush(context.Background(), handle, false) {
+		return nil
+	}
+	const reason = "called Close while a call was stuck"
+	r.Abort(fault.ErrAborted, reason)
+	return &fault.Error{Class: fault.ErrAborted, Epoch: r.Epoch(), Rank: r.worldRank, Name: r.members[r.Rank()].Name, Detail: "this rank " + reason}
+}
+
+func (r *comm) close() error {
+	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Close_{Close: new(pb.DriveRequest_Close)}}}
+	if err := r.do(context.Background(), c); c.Result != nil {
+		return err
+	}
+	return nil // without a session there is nothing left to close
 }

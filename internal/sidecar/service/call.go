@@ -29,23 +29,16 @@ type call struct {
 
 // admit checks a request against the limits, and gives it its buffers.
 func (n *session) admit(r *pb.DriveRequest) (*call, error) {
-	sendBytes := max(r.GetCollective().GetSendBytes(), r.GetSend().GetSendBytes())
-	recvBytes := max(r.GetCollective().GetReceiveBytes(), r.GetReceive().GetReceiveBytes())
-	if err := checkLists(r); err != nil {
-		return nil, err
-	}
+	sendBytes, recvBytes := drive.Sizes(r)
 	inPlace := r.GetCollective().GetKind() == pb.CollectiveKind_COLLECTIVE_KIND_ALLREDUCE && sendBytes == recvBytes
 
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	c := &call{id: r.GetId(), request: r, comm: n.comms[r.GetCommunicator()], cost: sendBytes + recvBytes}
-	switch room := n.bufferBytes - n.held; {
-	case n.calls[c.id] != nil:
-		return nil, fault.Invalid("a call with id %d is in flight; give each call its own", c.id)
-	case len(n.calls) >= maxCallsInFlight && r.GetClose() == nil && r.GetFail() == nil, len(n.calls) >= 2*maxCallsInFlight:
-		return nil, fault.New(drive.ErrLimit, "%d calls are in flight, which is the limit; wait for some", maxCallsInFlight)
-	case sendBytes > room || recvBytes > room-sendBytes:
-		return nil, drive.TooLarge(sendBytes, recvBytes, n.held, n.bufferBytes)
+	if err := n.checkRoom(r); err != nil {
+		return nil, n.keepPlace(c.comm, r, err)
+	}
+	switch {
 	case r.GetAttach() != nil && n.attached:
 		return nil, fault.Invalid("the session is attached already")
 	case r.GetAttach() != nil:
@@ -74,16 +67,6 @@ func lend(size uint64) (*[]byte, []byte) {
 	}
 	b := drive.Pool.Get(int(size))
 	return b, *b
-}
-
-func checkLists(r *pb.DriveRequest) error {
-	c, d := r.GetCollective(), r.GetDerive()
-	longest := max(len(c.GetSendCounts()), len(c.GetReceiveCounts()), len(d.GetCart().GetDims()), len(d.GetCart().GetPeriods()),
-		len(d.GetCartSub().GetRemain()), len(d.GetGraph().GetSources()), len(d.GetGraph().GetDestinations()))
-	if longest > maxListLength {
-		return fault.New(drive.ErrLimit, "a list of counts, dimensions or neighbors has %d entries; the limit is %d", longest, maxListLength)
-	}
-	return nil
 }
 
 // launch gives a call its place in the order, and leaves the rest to a goroutine.

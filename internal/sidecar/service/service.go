@@ -12,6 +12,7 @@ import (
 	"net"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -27,9 +28,11 @@ import (
 // The limits on a driver, which docs/service.md states.
 const (
 	defaultBufferBytes = min(2<<30, math.MaxInt)
-	maxCallsInFlight   = 4096
-	maxListLength      = 1 << 16
-	maxUnaryValues     = 1 << 16
+	// The limit on calls in flight follows the buffer limit, since each takes
+	// memory too.
+	minCallsInFlight, maxCallsInFlight, bytesPerCall = 4096, 1 << 20, 8 << 10
+	maxStandIns                                      = 4096
+	maxUnaryValues                                   = 1 << 16
 )
 
 // takeoverGrace lets a driver replace one whose end has not yet been noticed.
@@ -40,7 +43,8 @@ var errStopping = fault.New(fault.ErrClosed, "the served rank is shutting down")
 // Config describes a served rank.
 type Config struct {
 	Rank server.Config
-	// BufferBytes (RANKMESH_BUFFER_LIMIT) bounds the buffers of the calls in flight.
+	// BufferBytes (RANKMESH_BUFFER_LIMIT) bounds the buffers of one call. All
+	// calls in flight may have twice as much.
 	BufferBytes int
 
 	_ struct{}
@@ -51,6 +55,7 @@ type Service struct {
 	pb.UnimplementedCollectiveServiceServer
 
 	bufferBytes uint64
+	standIns    atomic.Int32  // barriers that run in place of refused calls
 	driverLock  chan struct{} // held by the driver
 
 	started chan struct{} // closed once the next two are set

@@ -124,9 +124,7 @@ func (n *session) flush(timeout time.Duration, detached bool, closeErr error) {
 
 // heartbeat sends the terms, then heartbeats, and at once any news of the epoch.
 func (n *session) heartbeat(ctx context.Context, timeout time.Duration) {
-	n.send(&pb.DriveResponse{Event: &pb.DriveResponse_Terms_{Terms: &pb.DriveResponse_Terms{
-		FailureTimeoutMs: uint32(timeout.Milliseconds()), BufferBytes: n.bufferBytes, CallsInFlight: maxCallsInFlight,
-	}}})
+	n.send(&pb.DriveResponse{Event: &pb.DriveResponse_Terms_{Terms: n.terms(timeout)}})
 	n.sending.Unlock()
 	interval := timeout / drive.HeartbeatsPerTimeout
 	poll := time.NewTicker(min(interval, pollInterval))

@@ -12,7 +12,9 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/sidecar/service"
 	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
+	"github.com/rankmesh/rankmesh/server"
 )
 
 // A script is a driver that uses only the generated stubs.
@@ -105,7 +107,7 @@ func TestBadRequestsBreakNothing(t *testing.T) {
 		{world + `collective { kind: COLLECTIVE_KIND_ALLGATHERV type { name: "uint8" } receive_counts: 0 receive_bytes: 64 }`, invalid, "add up"},
 		{world + sum + `data: "abc"`, invalid, "more data"},
 		{world + `send { destination: 1 type { name: "uint8" } }`, invalid, "rank 1"},
-		{world + `send { send_bytes: 2147483649 }`, limit, "RANKMESH_BUFFER_LIMIT"},
+		{world + `collective { send_bytes: 2147483649 }`, limit, "RANKMESH_BUFFER_LIMIT"},
 		{world + `collective { send_bytes: 18446744073709551615 receive_bytes: 2 }`, limit, "RANKMESH_BUFFER_LIMIT"},
 		{world + `derive { graph { sources: [0` + strings.Repeat(",0", 1<<16) + `] } }`, limit, "65536"},
 	} {
@@ -135,7 +137,8 @@ func TestACallOfALaterVersionIsRefused(t *testing.T) {
 }
 
 func TestLimitOnCallsInFlight(t *testing.T) {
-	s := lone(t)
+	j := servicetest.New(t, service.Config{Rank: server.Config{Size: 1}, BufferBytes: 1 << 20})
+	s := attach(j.Ctx, t, connect(t, j.Serve()))
 	receive := parse(t, world+`receive { type { name: "uint8" } }`)
 	for id := range uint64(4096) {
 		receive.Id = 10 + id

@@ -3,6 +3,7 @@ package service
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -38,7 +39,10 @@ func (s *Service) once(ctx context.Context, f func(context.Context, backend.Loca
 	}
 	defer s.manager.giveBack(world)
 	place := &pb.Place{Rank: wrapperspb.Int32(int32(world.Rank())), Size: int32(world.Size()), Epoch: uint32(world.Epoch())}
-	return place, f(ctx, world)
+	if err = f(ctx, world); errors.Is(err, drive.ErrLimit) {
+		s.standIn(world)
+	}
+	return place, err
 }
 
 func checkValues(count int) error {
@@ -216,7 +220,7 @@ func shapeOf(world backend.LocalComm, r *pb.NeighborAlltoallRequest) (*pb.DriveR
 		}
 		shape.Shape = &pb.DriveRequest_Derive_Cart{Cart: d.Grid}
 	}
-	if err := checkLists(&pb.DriveRequest{Call: &pb.DriveRequest_Derive_{Derive: shape}}); err != nil {
+	if err := drive.CheckLimits(&pb.DriveRequest{Call: &pb.DriveRequest_Derive_{Derive: shape}}, 0); err != nil {
 		return nil, nil, err
 	}
 	t, err := drive.Topology(d)

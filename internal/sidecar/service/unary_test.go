@@ -105,11 +105,16 @@ func TestUnaryRefusalsBreakNothing(t *testing.T) {
 		{"NeighborAlltoall", `{"blocks":[{},{"values":[1]}]}`, codes.InvalidArgument},
 		{"NeighborAlltoall", `{"blocks":[{},{}],"algorithm":"nonesuch"}`, codes.InvalidArgument},
 		{"NeighborAlltoall", `{"grid":{"dims":[3]}}`, codes.InvalidArgument},
-		{"NeighborAlltoall", `{"graph":{"sources":[1]},"block_length":2000000000}`, codes.ResourceExhausted},
+		{"NeighborAlltoall", `{"block_length":2000000000,"graph":{"sources":[$other]}}`, codes.ResourceExhausted},
 	} {
-		_, err := ask(j.Ctx, conns[0], c.method, c.json)
-		if status.Code(err) != c.code || drive.FailureOf(err).GetDetail() == "" {
-			t.Errorf("%s %.80s: got %v, want %v with details", c.method, c.json, err, c.code)
+		for i, conn := range conns {
+			if i > 0 && c.code != codes.ResourceExhausted { // a limit breaks nothing only if all ranks meet it
+				break
+			}
+			_, err := ask(j.Ctx, conn, c.method, strings.Replace(c.json, "$other", fmt.Sprint(1-i), 1))
+			if status.Code(err) != c.code || drive.FailureOf(err).GetDetail() == "" {
+				t.Errorf("%s %.80s: got %v, want %v with details", c.method, c.json, err, c.code)
+			}
 		}
 	}
 	sumIn(j, conns, 1)

@@ -86,11 +86,9 @@ func Contrast(a, b Descriptor) (ofA, ofB string) {
 		{"label", strconv.Quote(a.Label), strconv.Quote(b.Label)},
 		{"algorithm", strconv.Quote(a.Algorithm), strconv.Quote(b.Algorithm)},
 	} {
-		if f[1] != f[2] {
+		// Different collectives have different fields anyway, but a label says which call it is.
+		if f[1] != f[2] && (a.Collective == b.Collective || f[0] == "collective" || f[0] == "label") {
 			left, right = append(left, f[0]+" "+f[1]), append(right, f[0]+" "+f[2])
-		}
-		if a.Collective != b.Collective {
-			break // different collectives have different fields anyway
 		}
 	}
 	if left == nil {

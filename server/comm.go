@@ -35,6 +35,9 @@ type comm struct {
 	mail   *link.Channel
 	office *p2p.Office
 
+	// groups counts the calls of CreateGroup for each set of ranks. The epoch's mu guards it.
+	groups map[uint64]uint64
+
 	closeOnce sync.Once
 }
 

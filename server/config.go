@@ -8,6 +8,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/certs"
 	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/settings"
@@ -64,6 +65,9 @@ type Config struct {
 	Memory *membership.Memory
 
 	congestion string // RANKMESH_TCP_CONGESTION
+
+	// exchange replaces etcd where another launcher has fixed the ranks.
+	exchange backend.Exchange
 
 	// What resolve made of the files.
 	etcd  settings.Etcd

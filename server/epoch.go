@@ -122,6 +122,9 @@ func (c *comm) Reform(ctx context.Context, progress membership.Progress) (backen
 		return nil, fault.Invalid("Reform needs the world, from Join or Reform, and this communicator was derived from one")
 	}
 	e, r := c.epoch, c.epoch.rank
+	if r.cfg.exchange != nil {
+		return nil, errFixed
+	}
 	return r.form(ctx, e, func(ctx context.Context) (*membership.Epoch, error) {
 		for _, busy := range e.stop(fault.New(fault.ErrClosed, "Reform has ended epoch %d: use the world that it returned", e.Number)) {
 			select {

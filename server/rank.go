@@ -32,6 +32,8 @@ type localRank struct {
 	cfg   Config
 	rules *colls.Rules
 	self  membership.Member
+	// agreement describes the settings that all ranks must share.
+	agreement string
 
 	power *outage.Switch
 
@@ -55,6 +57,7 @@ type localRank struct {
 // Open makes a rank listen and registers it with its job. ctx bounds only that.
 // It is for package client and the rankmesh command; programs call client.Join.
 func Open(ctx context.Context, cfg Config) (backend.Rank, error) {
+	cfg.exchange = backend.ExchangeFrom(ctx)
 	cfg, err := cfg.resolve()
 	if err != nil {
 		return nil, err
@@ -103,6 +106,9 @@ func (r *localRank) start(ctx context.Context) error {
 	}
 	r.host.Serve()
 	r.power.OnKill(r.die)
+	if r.agreement = agreement; r.cfg.exchange != nil {
+		return nil
+	}
 
 	job := r.cfg.membership()
 	job.Self, job.Agreement = r.self, agreement
@@ -160,6 +166,9 @@ func (r *localRank) Addr() net.Addr {
 // Join waits for an epoch that has this rank in it, and returns its world.
 func (r *localRank) Join(ctx context.Context) (backend.LocalComm, error) {
 	return r.form(ctx, nil, func(ctx context.Context) (*membership.Epoch, error) {
+		if r.cfg.exchange != nil {
+			return r.fixedEpoch(ctx)
+		}
 		if r.session == nil {
 			return r.solitary(1, membership.Progress{}), nil
 		}

@@ -42,6 +42,7 @@ type Comm interface {
 	// color.
 	Split(ctx context.Context, color, key int) (Comm, error)
 	Dup(ctx context.Context) (Comm, error)
+	CreateGroup(ctx context.Context, ranks []int) (Comm, error)
 	Cart(ctx context.Context, dims []int, periods []bool) (Comm, error)
 	CartSub(ctx context.Context, remain []bool) (Comm, error)
 	Graph(ctx context.Context, sources, destinations []int) (Comm, error)

@@ -1896,6 +1896,7 @@ type DriveRequest_Derive struct {
 	//	*DriveRequest_Derive_Cart
 	//	*DriveRequest_Derive_CartSub
 	//	*DriveRequest_Derive_Graph
+	//	*DriveRequest_Derive_Group
 	Shape         isDriveRequest_Derive_Shape `protobuf_oneof:"shape"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1974,6 +1975,15 @@ func (x *DriveRequest_Derive) GetGraph() *Graph {
 	return nil
 }
 
+func (x *DriveRequest_Derive) GetGroup() *DriveRequest_Group {
+	if x != nil {
+		if x, ok := x.Shape.(*DriveRequest_Derive_Group); ok {
+			return x.Group
+		}
+	}
+	return nil
+}
+
 type isDriveRequest_Derive_Shape interface {
 	isDriveRequest_Derive_Shape()
 }
@@ -1994,6 +2004,10 @@ type DriveRequest_Derive_Graph struct {
 	Graph *Graph `protobuf:"bytes,4,opt,name=graph,proto3,oneof"`
 }
 
+type DriveRequest_Derive_Group struct {
+	Group *DriveRequest_Group `protobuf:"bytes,5,opt,name=group,proto3,oneof"`
+}
+
 func (*DriveRequest_Derive_Split) isDriveRequest_Derive_Shape() {}
 
 func (*DriveRequest_Derive_Cart) isDriveRequest_Derive_Shape() {}
@@ -2001,6 +2015,54 @@ func (*DriveRequest_Derive_Cart) isDriveRequest_Derive_Shape() {}
 func (*DriveRequest_Derive_CartSub) isDriveRequest_Derive_Shape() {}
 
 func (*DriveRequest_Derive_Graph) isDriveRequest_Derive_Shape() {}
+
+func (*DriveRequest_Derive_Group) isDriveRequest_Derive_Shape() {}
+
+// Group lists the ranks of the new communicator, in their order there. Only
+// they make the call. It needs the parent's creates_groups.
+type DriveRequest_Group struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ranks         []int64                `protobuf:"varint,1,rep,packed,name=ranks,proto3" json:"ranks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DriveRequest_Group) Reset() {
+	*x = DriveRequest_Group{}
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriveRequest_Group) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriveRequest_Group) ProtoMessage() {}
+
+func (x *DriveRequest_Group) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriveRequest_Group.ProtoReflect.Descriptor instead.
+func (*DriveRequest_Group) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 5}
+}
+
+func (x *DriveRequest_Group) GetRanks() []int64 {
+	if x != nil {
+		return x.Ranks
+	}
+	return nil
+}
 
 // Split groups ranks by color. A negative color gets no communicator.
 type DriveRequest_Split struct {
@@ -2013,7 +2075,7 @@ type DriveRequest_Split struct {
 
 func (x *DriveRequest_Split) Reset() {
 	*x = DriveRequest_Split{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2025,7 +2087,7 @@ func (x *DriveRequest_Split) String() string {
 func (*DriveRequest_Split) ProtoMessage() {}
 
 func (x *DriveRequest_Split) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2038,7 +2100,7 @@ func (x *DriveRequest_Split) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Split.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Split) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 5}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 6}
 }
 
 func (x *DriveRequest_Split) GetColor() int64 {
@@ -2064,7 +2126,7 @@ type DriveRequest_SubGrid struct {
 
 func (x *DriveRequest_SubGrid) Reset() {
 	*x = DriveRequest_SubGrid{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2076,7 +2138,7 @@ func (x *DriveRequest_SubGrid) String() string {
 func (*DriveRequest_SubGrid) ProtoMessage() {}
 
 func (x *DriveRequest_SubGrid) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2089,7 +2151,7 @@ func (x *DriveRequest_SubGrid) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_SubGrid.ProtoReflect.Descriptor instead.
 func (*DriveRequest_SubGrid) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 6}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 7}
 }
 
 func (x *DriveRequest_SubGrid) GetRemain() []bool {
@@ -2110,7 +2172,7 @@ type DriveRequest_Reform struct {
 
 func (x *DriveRequest_Reform) Reset() {
 	*x = DriveRequest_Reform{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2122,7 +2184,7 @@ func (x *DriveRequest_Reform) String() string {
 func (*DriveRequest_Reform) ProtoMessage() {}
 
 func (x *DriveRequest_Reform) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2135,7 +2197,7 @@ func (x *DriveRequest_Reform) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Reform.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Reform) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 7}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 8}
 }
 
 func (x *DriveRequest_Reform) GetProgress() *StepProgress {
@@ -2155,7 +2217,7 @@ type DriveRequest_Finish struct {
 
 func (x *DriveRequest_Finish) Reset() {
 	*x = DriveRequest_Finish{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2167,7 +2229,7 @@ func (x *DriveRequest_Finish) String() string {
 func (*DriveRequest_Finish) ProtoMessage() {}
 
 func (x *DriveRequest_Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2180,7 +2242,7 @@ func (x *DriveRequest_Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Finish.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Finish) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 8}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 9}
 }
 
 func (x *DriveRequest_Finish) GetProgress() *StepProgress {
@@ -2202,7 +2264,7 @@ type DriveRequest_Fail struct {
 
 func (x *DriveRequest_Fail) Reset() {
 	*x = DriveRequest_Fail{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2214,7 +2276,7 @@ func (x *DriveRequest_Fail) String() string {
 func (*DriveRequest_Fail) ProtoMessage() {}
 
 func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2227,7 +2289,7 @@ func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Fail.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Fail) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 9}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 10}
 }
 
 func (x *DriveRequest_Fail) GetReason() string {
@@ -2256,7 +2318,7 @@ type DriveRequest_Cancel struct {
 
 func (x *DriveRequest_Cancel) Reset() {
 	*x = DriveRequest_Cancel{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2268,7 +2330,7 @@ func (x *DriveRequest_Cancel) String() string {
 func (*DriveRequest_Cancel) ProtoMessage() {}
 
 func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2281,7 +2343,7 @@ func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Cancel.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Cancel) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 10}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 11}
 }
 
 func (x *DriveRequest_Cancel) GetReason() string {
@@ -2301,7 +2363,7 @@ type DriveRequest_Close struct {
 
 func (x *DriveRequest_Close) Reset() {
 	*x = DriveRequest_Close{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2313,7 +2375,7 @@ func (x *DriveRequest_Close) String() string {
 func (*DriveRequest_Close) ProtoMessage() {}
 
 func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2326,7 +2388,7 @@ func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Close.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Close) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 11}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 12}
 }
 
 // Terms is the first message of a session.
@@ -2346,7 +2408,7 @@ type DriveResponse_Terms struct {
 
 func (x *DriveResponse_Terms) Reset() {
 	*x = DriveResponse_Terms{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2358,7 +2420,7 @@ func (x *DriveResponse_Terms) String() string {
 func (*DriveResponse_Terms) ProtoMessage() {}
 
 func (x *DriveResponse_Terms) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2419,7 +2481,7 @@ type DriveResponse_Result struct {
 
 func (x *DriveResponse_Result) Reset() {
 	*x = DriveResponse_Result{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2431,7 +2493,7 @@ func (x *DriveResponse_Result) String() string {
 func (*DriveResponse_Result) ProtoMessage() {}
 
 func (x *DriveResponse_Result) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2499,15 +2561,17 @@ type DriveResponse_Communicator struct {
 	// Set on a grid.
 	Grid *Grid `protobuf:"bytes,5,opt,name=grid,proto3" json:"grid,omitempty"`
 	// Set on a grid or graph. On a grid, -1 is an absent neighbor.
-	Neighbors     *Graph       `protobuf:"bytes,6,opt,name=neighbors,proto3" json:"neighbors,omitempty"`
-	Verdict       *StepVerdict `protobuf:"bytes,7,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	Neighbors *Graph       `protobuf:"bytes,6,opt,name=neighbors,proto3" json:"neighbors,omitempty"`
+	Verdict   *StepVerdict `protobuf:"bytes,7,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	// Unset by ranks of the first release, which take a Group for a duplicate.
+	CreatesGroups bool `protobuf:"varint,8,opt,name=creates_groups,json=createsGroups,proto3" json:"creates_groups,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DriveResponse_Communicator) Reset() {
 	*x = DriveResponse_Communicator{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2519,7 +2583,7 @@ func (x *DriveResponse_Communicator) String() string {
 func (*DriveResponse_Communicator) ProtoMessage() {}
 
 func (x *DriveResponse_Communicator) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2584,6 +2648,13 @@ func (x *DriveResponse_Communicator) GetVerdict() *StepVerdict {
 	return nil
 }
 
+func (x *DriveResponse_Communicator) GetCreatesGroups() bool {
+	if x != nil {
+		return x.CreatesGroups
+	}
+	return false
+}
+
 type DriveResponse_Peer struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -2595,7 +2666,7 @@ type DriveResponse_Peer struct {
 
 func (x *DriveResponse_Peer) Reset() {
 	*x = DriveResponse_Peer{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2607,7 +2678,7 @@ func (x *DriveResponse_Peer) String() string {
 func (*DriveResponse_Peer) ProtoMessage() {}
 
 func (x *DriveResponse_Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2648,7 +2719,7 @@ var File_rankmesh_v1_collective_proto protoreflect.FileDescriptor
 
 const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\n" +
-	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\xbc\x0e\n" +
+	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\x94\x0f\n" +
 	"\fDriveRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\fcommunicator\x18\x02 \x01(\x04R\fcommunicator\x12:\n" +
@@ -2692,13 +2763,16 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x06source\x18\x01 \x01(\x03R\x06source\x12\x10\n" +
 	"\x03tag\x18\x02 \x01(\x03R\x03tag\x12,\n" +
 	"\x04type\x18\x03 \x01(\v2\x18.rankmesh.v1.ElementTypeR\x04type\x12#\n" +
-	"\rreceive_bytes\x18\x04 \x01(\x04R\freceiveBytes\x1a\xdf\x01\n" +
+	"\rreceive_bytes\x18\x04 \x01(\x04R\freceiveBytes\x1a\x98\x02\n" +
 	"\x06Derive\x127\n" +
 	"\x05split\x18\x01 \x01(\v2\x1f.rankmesh.v1.DriveRequest.SplitH\x00R\x05split\x12'\n" +
 	"\x04cart\x18\x02 \x01(\v2\x11.rankmesh.v1.GridH\x00R\x04cart\x12>\n" +
 	"\bcart_sub\x18\x03 \x01(\v2!.rankmesh.v1.DriveRequest.SubGridH\x00R\acartSub\x12*\n" +
-	"\x05graph\x18\x04 \x01(\v2\x12.rankmesh.v1.GraphH\x00R\x05graphB\a\n" +
-	"\x05shape\x1a/\n" +
+	"\x05graph\x18\x04 \x01(\v2\x12.rankmesh.v1.GraphH\x00R\x05graph\x127\n" +
+	"\x05group\x18\x05 \x01(\v2\x1f.rankmesh.v1.DriveRequest.GroupH\x00R\x05groupB\a\n" +
+	"\x05shape\x1a\x1d\n" +
+	"\x05Group\x12\x14\n" +
+	"\x05ranks\x18\x01 \x03(\x03R\x05ranks\x1a/\n" +
 	"\x05Split\x12\x14\n" +
 	"\x05color\x18\x01 \x01(\x03R\x05color\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\x03R\x03key\x1a!\n" +
@@ -2714,7 +2788,7 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x06Cancel\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x1a\a\n" +
 	"\x05CloseB\x06\n" +
-	"\x04call\"\xc1\a\n" +
+	"\x04call\"\xe8\a\n" +
 	"\rDriveResponse\x128\n" +
 	"\x05terms\x18\x01 \x01(\v2 .rankmesh.v1.DriveResponse.TermsH\x00R\x05terms\x12;\n" +
 	"\x06result\x18\x02 \x01(\v2!.rankmesh.v1.DriveResponse.ResultH\x00R\x06result\x12\x16\n" +
@@ -2733,7 +2807,7 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"data_bytes\x18\x03 \x01(\x04R\tdataBytes\x12K\n" +
 	"\fcommunicator\x18\x04 \x01(\v2'.rankmesh.v1.DriveResponse.CommunicatorR\fcommunicator\x12\x16\n" +
 	"\x06source\x18\x05 \x01(\x03R\x06source\x12\x10\n" +
-	"\x03tag\x18\x06 \x01(\x03R\x03tag\x1a\x98\x02\n" +
+	"\x03tag\x18\x06 \x01(\x03R\x03tag\x1a\xbf\x02\n" +
 	"\fCommunicator\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x04R\x06handle\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\x05R\x04rank\x12\x14\n" +
@@ -2741,7 +2815,8 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\amembers\x18\x04 \x03(\v2\x1f.rankmesh.v1.DriveResponse.PeerR\amembers\x12%\n" +
 	"\x04grid\x18\x05 \x01(\v2\x11.rankmesh.v1.GridR\x04grid\x120\n" +
 	"\tneighbors\x18\x06 \x01(\v2\x12.rankmesh.v1.GraphR\tneighbors\x122\n" +
-	"\averdict\x18\a \x01(\v2\x18.rankmesh.v1.StepVerdictR\averdict\x1aH\n" +
+	"\averdict\x18\a \x01(\v2\x18.rankmesh.v1.StepVerdictR\averdict\x12%\n" +
+	"\x0ecreates_groups\x18\b \x01(\bR\rcreatesGroups\x1aH\n" +
 	"\x04Peer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x18\n" +
@@ -2869,7 +2944,7 @@ func file_rankmesh_v1_collective_proto_rawDescGZIP() []byte {
 }
 
 var file_rankmesh_v1_collective_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
+var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_rankmesh_v1_collective_proto_goTypes = []any{
 	(CollectiveKind)(0),                // 0: rankmesh.v1.CollectiveKind
 	(Failure_Reason)(0),                // 1: rankmesh.v1.Failure.Reason
@@ -2896,18 +2971,19 @@ var file_rankmesh_v1_collective_proto_goTypes = []any{
 	(*DriveRequest_Send)(nil),          // 22: rankmesh.v1.DriveRequest.Send
 	(*DriveRequest_Receive)(nil),       // 23: rankmesh.v1.DriveRequest.Receive
 	(*DriveRequest_Derive)(nil),        // 24: rankmesh.v1.DriveRequest.Derive
-	(*DriveRequest_Split)(nil),         // 25: rankmesh.v1.DriveRequest.Split
-	(*DriveRequest_SubGrid)(nil),       // 26: rankmesh.v1.DriveRequest.SubGrid
-	(*DriveRequest_Reform)(nil),        // 27: rankmesh.v1.DriveRequest.Reform
-	(*DriveRequest_Finish)(nil),        // 28: rankmesh.v1.DriveRequest.Finish
-	(*DriveRequest_Fail)(nil),          // 29: rankmesh.v1.DriveRequest.Fail
-	(*DriveRequest_Cancel)(nil),        // 30: rankmesh.v1.DriveRequest.Cancel
-	(*DriveRequest_Close)(nil),         // 31: rankmesh.v1.DriveRequest.Close
-	(*DriveResponse_Terms)(nil),        // 32: rankmesh.v1.DriveResponse.Terms
-	(*DriveResponse_Result)(nil),       // 33: rankmesh.v1.DriveResponse.Result
-	(*DriveResponse_Communicator)(nil), // 34: rankmesh.v1.DriveResponse.Communicator
-	(*DriveResponse_Peer)(nil),         // 35: rankmesh.v1.DriveResponse.Peer
-	(*wrapperspb.Int32Value)(nil),      // 36: google.protobuf.Int32Value
+	(*DriveRequest_Group)(nil),         // 25: rankmesh.v1.DriveRequest.Group
+	(*DriveRequest_Split)(nil),         // 26: rankmesh.v1.DriveRequest.Split
+	(*DriveRequest_SubGrid)(nil),       // 27: rankmesh.v1.DriveRequest.SubGrid
+	(*DriveRequest_Reform)(nil),        // 28: rankmesh.v1.DriveRequest.Reform
+	(*DriveRequest_Finish)(nil),        // 29: rankmesh.v1.DriveRequest.Finish
+	(*DriveRequest_Fail)(nil),          // 30: rankmesh.v1.DriveRequest.Fail
+	(*DriveRequest_Cancel)(nil),        // 31: rankmesh.v1.DriveRequest.Cancel
+	(*DriveRequest_Close)(nil),         // 32: rankmesh.v1.DriveRequest.Close
+	(*DriveResponse_Terms)(nil),        // 33: rankmesh.v1.DriveResponse.Terms
+	(*DriveResponse_Result)(nil),       // 34: rankmesh.v1.DriveResponse.Result
+	(*DriveResponse_Communicator)(nil), // 35: rankmesh.v1.DriveResponse.Communicator
+	(*DriveResponse_Peer)(nil),         // 36: rankmesh.v1.DriveResponse.Peer
+	(*wrapperspb.Int32Value)(nil),      // 37: google.protobuf.Int32Value
 }
 var file_rankmesh_v1_collective_proto_depIdxs = []int32{
 	20, // 0: rankmesh.v1.DriveRequest.attach:type_name -> rankmesh.v1.DriveRequest.Attach
@@ -2915,15 +2991,15 @@ var file_rankmesh_v1_collective_proto_depIdxs = []int32{
 	22, // 2: rankmesh.v1.DriveRequest.send:type_name -> rankmesh.v1.DriveRequest.Send
 	23, // 3: rankmesh.v1.DriveRequest.receive:type_name -> rankmesh.v1.DriveRequest.Receive
 	24, // 4: rankmesh.v1.DriveRequest.derive:type_name -> rankmesh.v1.DriveRequest.Derive
-	27, // 5: rankmesh.v1.DriveRequest.reform:type_name -> rankmesh.v1.DriveRequest.Reform
-	28, // 6: rankmesh.v1.DriveRequest.finish:type_name -> rankmesh.v1.DriveRequest.Finish
-	29, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
-	30, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
-	31, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
-	32, // 10: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
-	33, // 11: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
+	28, // 5: rankmesh.v1.DriveRequest.reform:type_name -> rankmesh.v1.DriveRequest.Reform
+	29, // 6: rankmesh.v1.DriveRequest.finish:type_name -> rankmesh.v1.DriveRequest.Finish
+	30, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
+	31, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
+	32, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
+	33, // 10: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
+	34, // 11: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
 	1,  // 12: rankmesh.v1.Failure.reason:type_name -> rankmesh.v1.Failure.Reason
-	36, // 13: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
+	37, // 13: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
 	10, // 14: rankmesh.v1.AllreduceResponse.place:type_name -> rankmesh.v1.Place
 	10, // 15: rankmesh.v1.AllgatherResponse.place:type_name -> rankmesh.v1.Place
 	11, // 16: rankmesh.v1.AlltoallvRequest.blocks:type_name -> rankmesh.v1.Block
@@ -2938,33 +3014,34 @@ var file_rankmesh_v1_collective_proto_depIdxs = []int32{
 	4,  // 25: rankmesh.v1.DriveRequest.Collective.type:type_name -> rankmesh.v1.ElementType
 	4,  // 26: rankmesh.v1.DriveRequest.Send.type:type_name -> rankmesh.v1.ElementType
 	4,  // 27: rankmesh.v1.DriveRequest.Receive.type:type_name -> rankmesh.v1.ElementType
-	25, // 28: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
+	26, // 28: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
 	5,  // 29: rankmesh.v1.DriveRequest.Derive.cart:type_name -> rankmesh.v1.Grid
-	26, // 30: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
+	27, // 30: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
 	6,  // 31: rankmesh.v1.DriveRequest.Derive.graph:type_name -> rankmesh.v1.Graph
-	7,  // 32: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
-	7,  // 33: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
-	9,  // 34: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
-	34, // 35: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
-	35, // 36: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
-	5,  // 37: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
-	6,  // 38: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
-	8,  // 39: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
-	2,  // 40: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
-	12, // 41: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
-	14, // 42: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
-	16, // 43: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
-	18, // 44: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
-	3,  // 45: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
-	13, // 46: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
-	15, // 47: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
-	17, // 48: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
-	19, // 49: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
-	45, // [45:50] is the sub-list for method output_type
-	40, // [40:45] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	25, // 32: rankmesh.v1.DriveRequest.Derive.group:type_name -> rankmesh.v1.DriveRequest.Group
+	7,  // 33: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
+	7,  // 34: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
+	9,  // 35: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
+	35, // 36: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
+	36, // 37: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
+	5,  // 38: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
+	6,  // 39: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
+	8,  // 40: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
+	2,  // 41: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
+	12, // 42: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
+	14, // 43: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
+	16, // 44: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
+	18, // 45: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
+	3,  // 46: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
+	13, // 47: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
+	15, // 48: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
+	17, // 49: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
+	19, // 50: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
+	46, // [46:51] is the sub-list for method output_type
+	41, // [41:46] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_collective_proto_init() }
@@ -2997,6 +3074,7 @@ func file_rankmesh_v1_collective_proto_init() {
 		(*DriveRequest_Derive_Cart)(nil),
 		(*DriveRequest_Derive_CartSub)(nil),
 		(*DriveRequest_Derive_Graph)(nil),
+		(*DriveRequest_Derive_Group)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -3004,7 +3082,7 @@ func file_rankmesh_v1_collective_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_rankmesh_v1_collective_proto_rawDesc), len(file_rankmesh_v1_collective_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   34,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

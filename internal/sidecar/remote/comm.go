@@ -149,6 +149,14 @@ func (r *comm) Dup(ctx context.Context) (backend.Comm, error) {
 	return r.derive(ctx, "dup", new(pb.DriveRequest_Derive))
 }
 
+func (r *comm) CreateGroup(ctx context.Context, ranks []int) (backend.Comm, error) {
+	if !r.described.GetCreatesGroups() {
+		return nil, fault.Invalid("the served rank is of a release without CreateGroup; upgrade it, or use Split")
+	}
+	shape := &pb.DriveRequest_Group{Ranks: drive.Ints[int64](ranks)}
+	return r.derive(ctx, "create_group", &pb.DriveRequest_Derive{Shape: &pb.DriveRequest_Derive_Group{Group: shape}})
+}
+
 func (r *comm) Cart(ctx context.Context, dims []int, periods []bool) (backend.Comm, error) {
 	if _, err := colls.NewCart(r.Rank(), r.Size(), dims, periods); err != nil {
 		return nil, err

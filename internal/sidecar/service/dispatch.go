@@ -182,6 +182,8 @@ func derive(ctx context.Context, parent backend.Comm, r *pb.DriveRequest_Derive)
 	switch shape := r.GetShape().(type) {
 	case *pb.DriveRequest_Derive_Split:
 		return parent.Split(ctx, drive.Int(shape.Split.GetColor()), drive.Int(shape.Split.GetKey()))
+	case *pb.DriveRequest_Derive_Group:
+		return parent.CreateGroup(ctx, drive.Ints[int](shape.Group.GetRanks()))
 	case *pb.DriveRequest_Derive_Cart:
 		return parent.Cart(ctx, drive.Ints[int](shape.Cart.GetDims()), shape.Cart.GetPeriods())
 	case *pb.DriveRequest_Derive_CartSub:

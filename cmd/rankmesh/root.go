@@ -17,6 +17,7 @@ func newRootCommand() *cobra.Command {
 		newRunCommand(),
 		newCleanerCommand(),
 		newCheckCommand(),
+		newCheckpointCommand(),
 		newEtcdCommand(),
 		newBenchCommand(),
 		newStatusCommand(),

@@ -104,6 +104,9 @@ func (r *localRank) start(ctx context.Context) error {
 	if err := r.observe(); err != nil {
 		return err
 	}
+	if err := r.watchCertificates(); err != nil {
+		return err
+	}
 	r.host.Serve()
 	r.power.OnKill(r.die)
 	if r.agreement = agreement; r.cfg.exchange != nil {

@@ -47,6 +47,9 @@ type Source struct {
 	complaint string
 }
 
+// The order of a material's texts.
+const certFile, keyFile, caFile = 0, 1, 2
+
 type material struct {
 	text  [3]string
 	own   []tls.Certificate
@@ -93,7 +96,6 @@ func (s *Source) current() *material {
 // read returns last itself if no file has changed.
 func (f Files) read(last *material) (*material, *FileError) {
 	parts, paths := [3]string{"CERT", "KEY", "CA"}, [3]string{f.Cert, f.Key, f.CA}
-	const cert, key, ca = 0, 1, 2
 	refuse := func(i int, err error) (*material, *FileError) {
 		return nil, &FileError{Part: parts[i], Path: paths[i], Err: err}
 	}
@@ -114,22 +116,22 @@ func (f Files) read(last *material) (*material, *FileError) {
 	}
 	errNone := errors.New("the file holds no PEM certificate")
 	if f.Cert != "" {
-		if !x509.NewCertPool().AppendCertsFromPEM([]byte(m.text[cert])) {
-			return refuse(cert, errNone)
+		if !x509.NewCertPool().AppendCertsFromPEM([]byte(m.text[certFile])) {
+			return refuse(certFile, errNone)
 		}
-		pair, err := tls.X509KeyPair([]byte(m.text[cert]), []byte(m.text[key]))
+		pair, err := tls.X509KeyPair([]byte(m.text[certFile]), []byte(m.text[keyFile]))
 		if err == nil {
 			pair.Leaf, err = x509.ParseCertificate(pair.Certificate[0])
 		}
 		if err != nil {
-			return refuse(key, fmt.Errorf("want the unencrypted key of %q: %w", f.Cert, err))
+			return refuse(keyFile, fmt.Errorf("want the unencrypted key of %q: %w", f.Cert, err))
 		}
 		m.own = []tls.Certificate{pair}
 	}
 	if f.CA != "" {
 		m.roots = x509.NewCertPool()
-		if !m.roots.AppendCertsFromPEM([]byte(m.text[ca])) {
-			return refuse(ca, errNone)
+		if !m.roots.AppendCertsFromPEM([]byte(m.text[caFile])) {
+			return refuse(caFile, errNone)
 		}
 	}
 	return m, nil

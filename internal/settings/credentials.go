@@ -45,6 +45,7 @@ type Etcd struct {
 	// Password and Credentials are results. Credentials is nil for plaintext.
 	Password    string
 	Credentials credentials.TransportCredentials
+	Certs       *certs.Source // the files behind Credentials
 
 	_ struct{}
 }
@@ -65,7 +66,7 @@ func (r *Reader) Etcd(e *Etcd) {
 		source = r.load(e.TLS, "ETCD_TLS")
 	}
 	if source != nil {
-		e.Credentials = source.Client()
+		e.Credentials, e.Certs = source.Client(), source
 		if scheme == "http" {
 			r.Refuse("ETCD", list, "http:// contradicts RANKMESH_ETCD_TLS_*; write https://, or unset those")
 		}

@@ -39,12 +39,12 @@ func Named(name string) Edit {
 }
 
 // New makes an authority.
-func New(t testing.TB) *Authority {
+func New(t testing.TB, edits ...Edit) *Authority {
 	a := &Authority{t: t}
-	a.cert, a.key = a.sign(func(c *x509.Certificate) {
+	a.cert, a.key = a.sign(append([]Edit{func(c *x509.Certificate) {
 		c.Subject.CommonName = "test authority " + rand.Text()
 		c.IsCA, c.BasicConstraintsValid, c.KeyUsage = true, true, x509.KeyUsageCertSign
-	})
+	}}, edits...)...)
 	return a
 }
 

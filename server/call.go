@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -184,7 +185,7 @@ func (c *comm) report(ctx context.Context, title, waiting string) error {
 	e := c.epoch
 	e.reported.Store(true)
 	var first *fault.Error
-	if !errors.As(e.mesh.Err(), &first) {
+	if !errors.As(cmp.Or(e.rank.Evicted(), e.mesh.Err()), &first) {
 		return fmt.Errorf("rankmesh: %s failed", title)
 	}
 	err := *first

@@ -24,6 +24,10 @@ type Config struct {
 	Size    int      // RANKMESH_SIZE: the ranks that the first epoch waits for
 	MinSize int      // RANKMESH_MIN_SIZE: the fewest to carry on with; default Size
 
+	MaxSize      int           // RANKMESH_MAX_SIZE: the most ranks in an epoch; the rest wait as spares
+	SizeMultiple int           // RANKMESH_SIZE_MULTIPLE: an epoch has a multiple of so many ranks
+	StartWait    time.Duration // RANKMESH_START_WAIT: after so long, a new run starts with MinSize ranks or more
+
 	Name      string // RANKMESH_NAME: unique in the job; default the host name
 	Node      string // RANKMESH_NODE: the machine; default the advertised host
 	Listen    string // RANKMESH_LISTEN: host:port; default a free port
@@ -65,6 +69,7 @@ type Config struct {
 	Memory *membership.Memory
 
 	congestion string // RANKMESH_TCP_CONGESTION
+	linger     bool   // RANKMESH_IDLE
 
 	// exchange replaces etcd where another launcher has fixed the ranks.
 	exchange backend.Exchange

@@ -78,12 +78,17 @@ func (c *Config) read(r *settings.Reader) {
 	r.Text(&c.Job, "JOB", settings.Name)
 	settings.Fill(r, &c.Size, "SIZE", settings.Count)
 	settings.Fill(r, &c.MinSize, "MIN_SIZE", settings.Count)
+	settings.Fill(r, &c.MaxSize, "MAX_SIZE", settings.Count)
+	settings.Fill(r, &c.SizeMultiple, "SIZE_MULTIPLE", settings.Count)
+	settings.Fill(r, &c.StartWait, "START_WAIT", settings.Duration)
 	r.Text(&c.Name, "NAME", settings.Name)
 	r.Text(&c.Node, "NODE", settings.Name)
 	r.Text(&c.Listen, "LISTEN", settings.Listen)
 	r.Text(&c.Advertise, "ADVERTISE", parseAdvertise)
 	if c.Services != nil { // a driver may share its rank's variables
 		r.Text(&c.Socket, "SOCKET", settings.Socket)
+	} else {
+		settings.Fill(r, &c.linger, "IDLE", settings.Bool)
 	}
 	settings.Fill(r, &c.FailureTimeout, "FAILURE_TIMEOUT", settings.Duration)
 	r.Text(&c.Deployment, "DEPLOYMENT", settings.Name)
@@ -190,10 +195,11 @@ func (c Config) host(wrap func(credentials.TransportCredentials) credentials.Tra
 	return h, err
 }
 
-// membership leaves Self, Probe and Agreement to the caller.
+// membership leaves what needs the listener or the rules to the caller.
 func (c Config) membership() membership.Config {
 	return membership.Config{
 		Job: c.Job, Prefix: c.Prefix, Size: c.Size, MinSize: c.MinSize,
+		MaxSize: c.MaxSize, SizeMultiple: c.SizeMultiple, StartWait: c.StartWait,
 		Endpoints: c.Etcd, Credentials: c.etcd.Credentials, User: c.etcd.User, Password: c.etcd.Password,
 		FailureTimeout: c.FailureTimeout, Token: c.Deployment, Logger: c.Logger, Memory: c.Memory,
 	}

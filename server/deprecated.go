@@ -68,6 +68,7 @@ func Start(ctx context.Context, cfg Config) (*Rank, error) {
 	if err != nil {
 		return nil, err
 	}
+	r.SetReportsState(false)
 	return &Rank{rank: r}, nil
 }
 
@@ -75,11 +76,11 @@ func Start(ctx context.Context, cfg Config) (*Rank, error) {
 //
 // Deprecated: use client.Join.
 func Join(ctx context.Context, cfg Config) (*Comm, error) {
-	r, err := Open(ctx, cfg)
+	r, err := Start(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
-	return exported(backend.JoinOrClose(ctx, r))
+	return exported(backend.JoinOrClose(ctx, r.rank))
 }
 
 func exported(c backend.Comm, err error) (*Comm, error) {

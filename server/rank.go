@@ -51,6 +51,10 @@ type localRank struct {
 
 	epochs, failures atomic.Uint64
 
+	registered atomic.Bool // session is set, which inspection may otherwise ask too early
+	applying   sync.Mutex  // orders the updates of the health service
+	evicted    atomic.Pointer[error]
+
 	closeOnce sync.Once
 }
 
@@ -62,6 +66,7 @@ func Open(ctx context.Context, cfg Config) (backend.Rank, error) {
 	if err != nil {
 		return nil, err
 	}
+	backend.StopLingering() // it may have the same ports
 	cfg.ChunkSize = cmp.Or(cfg.ChunkSize, plan.DefaultChunk)
 	r := &localRank{cfg: cfg, power: outage.From(ctx), forming: make(chan struct{}, 1)}
 	r.self = membership.Member{Name: cfg.Name, Node: cfg.Node, Incarnation: newIncarnation()}
@@ -80,7 +85,8 @@ func newIncarnation() uint64 {
 }
 
 func (r *localRank) start(ctx context.Context) error {
-	agreement, err := r.loadRules()
+	job := r.cfg.membership()
+	err := r.loadRules(&job)
 	if err != nil {
 		return err
 	}
@@ -109,20 +115,20 @@ func (r *localRank) start(ctx context.Context) error {
 	}
 	r.host.Serve()
 	r.power.OnKill(r.die)
-	if r.agreement = agreement; r.cfg.exchange != nil {
+	if r.agreement = job.Agreement + " RANKMESH_ALGORITHMS=" + job.Algorithms; r.cfg.exchange != nil {
 		return nil
 	}
 
-	job := r.cfg.membership()
-	job.Self, job.Agreement = r.self, agreement
-	job.Idle = r.cfg.Services != nil
+	job.Self, job.Idle, job.ReportsState = r.self, r.cfg.Services != nil, true
 	job.Probe = func(ctx context.Context, m membership.Member) membership.Presence {
 		return link.Identify(ctx, m, r.dialling)
 	}
 	if r.session, err = membership.Open(ctx, job); err != nil {
 		return err
 	}
-	r.host.SetReady(true)
+	r.registered.Store(true)
+	r.applyStanding()
+	go r.followStanding()
 	return nil
 }
 
@@ -136,26 +142,28 @@ func (r *localRank) die() {
 	}
 }
 
-// loadRules reads the choice of algorithms, and returns the settings that all
-// ranks of a job must share.
-func (r *localRank) loadRules() (agreement string, err error) {
+// loadRules reads the choice of algorithms, and gives job the settings that all
+// its ranks must share.
+func (r *localRank) loadRules(job *membership.Config) (err error) {
 	digest := "default"
 	if path := r.cfg.RulesFile; path != "" {
 		text, err := os.ReadFile(path)
 		if err != nil {
-			return "", fault.Invalid("RANKMESH_RULES: %v", err)
+			return fault.Invalid("RANKMESH_RULES: %v", err)
 		}
 		if r.rules, err = colls.ParseRules(text); err != nil {
-			return "", fmt.Errorf("RANKMESH_RULES %q: %w", path, err)
+			return fmt.Errorf("RANKMESH_RULES %q: %w", path, err)
 		}
 		digest = r.rules.Digest()
 	}
 	if r.cfg.Algorithms != "" {
 		if r.rules, err = r.rules.Force(r.cfg.Algorithms); err != nil {
-			return "", fmt.Errorf("RANKMESH_ALGORITHMS: %w", err)
+			return fmt.Errorf("RANKMESH_ALGORITHMS: %w", err)
 		}
 	}
-	return fmt.Sprintf("RANKMESH_RULES=%s RANKMESH_CHUNK_SIZE=%d TLS=%t", digest, r.cfg.ChunkSize, r.cfg.certs != nil), nil
+	job.Algorithms = colls.CanonicalChoices(r.cfg.Algorithms)
+	job.Agreement = fmt.Sprintf("RANKMESH_RULES=%s RANKMESH_CHUNK_SIZE=%d TLS=%t", digest, r.cfg.ChunkSize, r.cfg.certs != nil)
+	return nil
 }
 
 // Addr returns the address that the rank listens on, or nil if there is none.
@@ -200,6 +208,7 @@ func (r *localRank) form(ctx context.Context, from *epoch, next func(context.Con
 	defer cancel()
 	defer context.AfterFunc(r.ctx, cancel)()
 
+	defer r.applyStanding() // an eviction may have come before the epoch was entered
 	record, err := next(ctx)
 	if err != nil {
 		if r.ctx.Err() != nil {
@@ -224,22 +233,35 @@ var errRankClosed = fault.New(fault.ErrClosed, "the rank is closed")
 
 // Close drains the rank's calls, says goodbye and leaves the job. It returns a
 // disagreement that no call has reported, or says that calls were cut short.
+// Under RANKMESH_IDLE a rank of a finished run goes on answering for elastic.Idle.
 func (r *localRank) Close() (err error) {
 	r.closeOnce.Do(func() {
 		r.cancel()
 		r.forming <- struct{}{} // for good
+		linger := r.cfg.linger && r.session != nil && r.session.Standing().Finished
 		if r.host != nil {
-			r.host.SetReady(false)
+			r.applying.Lock()
+			r.host.SetReady(linger)
+			r.applying.Unlock()
 		}
 		if e := r.current.Load(); e != nil {
 			err = e.leave()
 		}
-		if r.host != nil {
-			r.host.Close()
-		}
-		if r.session != nil {
-			_ = r.session.Close() // it logs its own failures
+		if linger {
+			backend.Linger(r.shutDown)
+		} else {
+			r.shutDown()
 		}
 	})
 	return err
+}
+
+// shutDown closes the rank's ports and ends its registration.
+func (r *localRank) shutDown() {
+	if r.host != nil {
+		r.host.Close()
+	}
+	if r.session != nil {
+		_ = r.session.Close() // it logs its own failures
+	}
 }

@@ -17,6 +17,9 @@ const (
 	phaseFailed    = "failed"
 	phaseReforming = "reforming"
 	phaseClosed    = "closed"
+	phaseSpare     = "spare"
+	phaseEvicted   = "evicted"
+	phaseFinished  = "finished"
 )
 
 // A rankStatus is a rank's state at one moment. Ranks in it are the world's.
@@ -52,6 +55,16 @@ func (r *localRank) status() rankStatus {
 	}
 	if r.ctx.Err() != nil {
 		s.phase = phaseClosed
+	}
+	if r.registered.Load() {
+		switch standing := r.session.Standing(); {
+		case standing.Evicted != nil:
+			s.phase, s.failure = phaseEvicted, standing.Evicted
+		case standing.Finished:
+			s.phase, s.failure = phaseFinished, nil
+		case standing.Spare:
+			s.phase, s.failure = phaseSpare, nil
+		}
 	}
 	return s
 }

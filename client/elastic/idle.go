@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
@@ -21,8 +22,9 @@ import (
 // there was [ErrFinished].
 //
 // It returns at once unless RANKMESH_IDLE is true, as the chart sets it in a
-// StatefulSet. Then it answers health probes at RANKMESH_HEALTH_LISTEN until
-// SIGTERM, an interrupt or the end of ctx, and returns nil.
+// StatefulSet. Then the rank goes on answering probes, inspection and requests
+// for metrics until SIGTERM, an interrupt or the end of ctx, and Idle returns
+// nil. If no run has finished in this process, it answers only the probes.
 func Idle(ctx context.Context) error {
 	var env settings.Reader
 	var idle bool
@@ -36,7 +38,8 @@ func Idle(ctx context.Context) error {
 	}
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, os.Interrupt)
 	defer stop()
-	if address != "" {
+	defer backend.StopLingering()
+	if address != "" && !backend.Lingering() {
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 		if err != nil {
 			return fault.Invalid("cannot answer probes at RANKMESH_HEALTH_LISTEN (%v): close the group before Idle", err)

@@ -24,6 +24,7 @@ type world struct {
 	leave      context.Context // ends when the rank is asked to leave
 	askToLeave func()
 	othersStay bool // in the last vote
+	ownVolumes bool // the ranks' checkpoint folders differ
 	votes      [3]uint8
 }
 
@@ -78,7 +79,9 @@ func (w *world) Vote(ctx context.Context, b commit.Ballot) (commit.Ballot, error
 	}
 	err := client.Allreduce(ctx, w.comm, v, v, client.BitOr, voteLabel)
 	all := commit.Ballot{Wanted: v[0] != 0, Leaving: v[1] != 0, Staying: v[2] != 0}
-	w.othersStay = all.Staying
+	if w.othersStay = all.Staying; err == nil {
+		backendOf(w.comm).Committed()
+	}
 	return all, err
 }
 
@@ -90,10 +93,12 @@ func (w *world) Exchange(ctx context.Context, own commit.Offer) ([]commit.Offer,
 	}
 	w.saver.writer = own.Directory != 0 &&
 		w.Rank() == slices.IndexFunc(offers, func(o commit.Offer) bool { return o.Directory == own.Directory })
+	w.ownVolumes = slices.ContainsFunc(offers, func(o commit.Offer) bool { return o.Directory != own.Directory })
 	return offers, nil
 }
 
 func (w *world) Ready(ctx context.Context) error {
+	backendOf(w.comm).Hold(membership.Holding{OwnVolumes: w.ownVolumes})
 	for _, f := range w.onReform {
 		if err := f(ctx, w.comm); err != nil {
 			return err

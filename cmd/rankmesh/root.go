@@ -21,6 +21,7 @@ func newRootCommand() *cobra.Command {
 		newEtcdCommand(),
 		newBenchCommand(),
 		newStatusCommand(),
+		newEvictCommand(),
 		newAlgosCommand(),
 		newExplainCommand(),
 		newServeCommand(),

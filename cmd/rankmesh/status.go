@@ -104,17 +104,7 @@ func (f *statusFlags) source(address string) (statusSource, error) {
 		return func(ctx context.Context) (*survey.Report, error) { return client.FromRank(ctx, address) }, nil
 	}
 
-	etcd := settings.Etcd{Endpoints: []string{f.etcd}}
-	r.Etcd(&etcd)
-	cfg := membership.Config{
-		Job: f.job, Prefix: f.prefix, Logger: slog.New(slog.DiscardHandler),
-		Endpoints: etcd.Endpoints, Credentials: etcd.Credentials, User: etcd.User, Password: etcd.Password,
-	}
-	r.Text(&cfg.Job, "JOB", settings.Name)
-	r.Text(&cfg.Prefix, "PREFIX", settings.Name)
-	if r.Err() == nil && (cfg.Job == "" || len(cfg.Endpoints) == 0) {
-		r.Conflict("give both --etcd and --job, or set RANKMESH_ETCD and RANKMESH_JOB")
-	}
+	cfg := findJob(r, f.job, f.etcd, f.prefix)
 	fallback := ""
 	if !named {
 		fallback, _ = rankAddress(localRankAddress(r)) // without one, etcd's error stands
@@ -257,4 +247,20 @@ func (f *statusFlags) follow(ctx context.Context, w io.Writer, look statusSource
 		case <-time.After(interval):
 		}
 	}
+}
+
+// findJob names a job in etcd, from flags and then the variables.
+func findJob(r *settings.Reader, job, endpoints, prefix string) membership.Config {
+	etcd := settings.Etcd{Endpoints: []string{endpoints}}
+	r.Etcd(&etcd)
+	cfg := membership.Config{
+		Job: job, Prefix: prefix, Logger: slog.New(slog.DiscardHandler),
+		Endpoints: etcd.Endpoints, Credentials: etcd.Credentials, User: etcd.User, Password: etcd.Password,
+	}
+	r.Text(&cfg.Job, "JOB", settings.Name)
+	r.Text(&cfg.Prefix, "PREFIX", settings.Name)
+	if r.Err() == nil && (cfg.Job == "" || len(cfg.Endpoints) == 0) {
+		r.Conflict("give both --etcd and --job, or set RANKMESH_ETCD and RANKMESH_JOB")
+	}
+	return cfg
 }

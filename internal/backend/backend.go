@@ -57,6 +57,17 @@ type Comm interface {
 	Wanted() bool
 	// Finish records that the run is complete.
 	Finish(ctx context.Context, progress membership.Progress) error
+	// Evict puts a member of the epoch out of the job for good, which ends the
+	// epoch with ErrPeerLost. It does not wait for the calls in progress. It
+	// gives ErrInvalidArgument for the last holder of any part of the state,
+	// and ErrAborted if the next epoch has opened.
+	Evict(ctx context.Context, name, reason string) error
+	// Hold says that this rank holds the job's state, until a Reform says that
+	// it does not. Call it in each epoch, and when the shards have moved.
+	Hold(h membership.Holding)
+	// Committed says that this rank has committed a step, which makes a
+	// newcomer ready. Only the first call costs anything.
+	Committed()
 	// Abort ends the epoch for everyone and blames this rank. The class is
 	// fault.ErrPeerLost or fault.ErrAborted.
 	Abort(class error, reason string)
@@ -97,6 +108,12 @@ type Rank interface {
 	// SetIdle says whether the rank lacks a program to make its calls. Ranks
 	// that have work to do go on without an idle one. A served rank starts idle.
 	SetIdle(idle bool)
+	// SetReportsState says whether the program calls Hold and Committed if its
+	// job is elastic, as is assumed. If not, the rank is ready once registered.
+	SetReportsState(reports bool)
+	// Evicted returns the error of all calls once the rank has been evicted by
+	// name, and nil until then.
+	Evicted() error
 	// Close drains the rank's calls, says goodbye and leaves the job. It returns
 	// a disagreement that no call has reported, or says that calls were cut short.
 	Close() error

@@ -103,6 +103,18 @@ func (r *Rules) Force(choices string) (*Rules, error) {
 	return forced, nil
 }
 
+// CanonicalChoices spells choices that Force accepts in one way, whichever
+// aliases and order they have.
+func CanonicalChoices(choices string) string {
+	var pairs []string
+	if forced, err := new(Rules).Force(choices); err == nil {
+		for _, rule := range forced.rules {
+			pairs = append(pairs, rule.Kind.String()+"="+rule.Algorithm)
+		}
+	}
+	return cmp.Or(strings.Join(pairs, ","), algo.Default)
+}
+
 // Digest returns a short text that is equal for equal rules, however they were
 // spelled.
 func (r *Rules) Digest() string {

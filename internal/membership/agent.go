@@ -46,7 +46,7 @@ type head struct {
 type headVersion struct{ lease, recordRevision, noticeRevision int64 }
 
 // An agent takes one process from epoch to epoch. It starts no goroutines,
-// and only wanted and idle may be used concurrently.
+// and only head, wanted and its atomic fields may be used concurrently.
 type agent struct {
 	cfg *Config
 	env environment
@@ -54,6 +54,13 @@ type agent struct {
 	// and after an eviction.
 	current atomic.Pointer[record]
 	idle    atomic.Bool
+	holding atomic.Pointer[Holding]
+	banned  atomic.Pointer[fault.Error] // set once it has been evicted by name
+	spare   atomic.Bool
+	done    atomic.Bool // its run has finished
+	// proven is set once it is ready whoever holds the state: it has committed
+	// a step, been a spare, or entered an epoch that had no holder.
+	proven atomic.Bool
 	// seenRun is the last run that it saw unfinished.
 	seenRun   string
 	returning bool
@@ -63,6 +70,18 @@ type agent struct {
 
 // retryPause follows a failed write, or one whose effect has not yet shown.
 const retryPause = 250 * time.Millisecond
+
+// head is the environment's, until the process is evicted by name.
+func (a *agent) head() (head, error) {
+	h, err := a.env.head()
+	if b := h.record.ban(a.cfg.Self); b != nil && a.banned.Load() == nil {
+		a.banned.Store(&fault.Error{Class: fault.ErrEvicted, Epoch: h.record.Number, Rank: h.record.rank(a.cfg.Self), Name: b.Name, Detail: b.detail(a.cfg.Job)})
+	}
+	if banned := a.banned.Load(); banned != nil {
+		return h, banned
+	}
+	return h, err
+}
 
 // advance waits for the next epoch that includes this process.
 func (a *agent) advance(ctx context.Context, r Report) (*Epoch, error) {
@@ -98,10 +117,10 @@ func (w *waiting) wakeBy(t time.Time) {
 // saying meanwhile what it waits for.
 func (a *agent) persist(ctx context.Context, try func(head) (bool, error), w *waiting) error {
 	began := a.env.now()
-	nextLog := began.Add(2 * time.Second)
+	nextLog, loggedSpare := began.Add(2*time.Second), false
 	for {
 		w.until = a.env.now().Add(time.Second)
-		h, err := a.env.head()
+		h, err := a.head()
 		done := false
 		if err == nil {
 			done, err = try(h)
@@ -116,7 +135,9 @@ func (a *agent) persist(ctx context.Context, try func(head) (bool, error), w *wa
 			}
 			w.wakeBy(now.Add(retryPause))
 		}
-		if !now.Before(nextLog) {
+		// A spare may wait for days, and says so once.
+		if spare := err == nil && a.spare.Load(); !now.Before(nextLog) && (!spare || !loggedSpare) {
+			loggedSpare = spare
 			a.cfg.Logger.Warn(status, "job", a.cfg.Job, "waited", now.Sub(began).Round(time.Second))
 			nextLog = now.Add(10 * time.Second)
 		}
@@ -145,7 +166,10 @@ func (a *agent) settle(r *record) (*Epoch, error) {
 		return nil, a.finishedError(r)
 	case current != nil && r.epochID == current.epochID:
 		return nil, nil
-	case current != nil && rank < 0 && slices.Contains(r.Idle, a.cfg.Self.Name):
+	case current != nil && rank < 0 && slices.Contains(r.LeftOut, a.cfg.Self.Name):
+		if a.idle.Load() {
+			a.proven.Store(false)
+		}
 		a.current.Store(nil)
 		return nil, nil
 	case current != nil && !a.continues(current, r):
@@ -155,11 +179,21 @@ func (a *agent) settle(r *record) (*Epoch, error) {
 	}
 	a.current.Store(r)
 	a.returning = false
-	return r.epoch(rank), nil
+	epoch := r.epoch(rank)
+	if epoch.Verdict.Holders == 0 {
+		a.proven.Store(true)
+	}
+	if r.Number == 1 && len(r.Members) < r.firstSize() {
+		a.cfg.Logger.Warn("RANKMESH_START_WAIT has passed, and the run starts without some ranks; if it resumes from checkpoints "+
+			"that are not on one shared volume, an absent rank may have a newer one", "job", a.cfg.Job, "ranks", len(r.Members), "of", r.firstSize())
+	}
+	return epoch, nil
 }
 
+// wiped reports whether etcd has lost current, or gone back to a time before it.
 func wiped(current, r *record) bool {
-	return r == nil || r.Origin != current.Origin || r.Run == current.Run && r.Number < current.Number
+	return r == nil || r.Origin != current.Origin || r.Run == current.Run && r.Number < current.Number ||
+		r.Run != current.Run && r.revision < current.revision
 }
 
 // continues reports whether this process has been in every epoch from current to r.
@@ -177,6 +211,7 @@ func (a *agent) finished(r *record) bool {
 }
 
 func (a *agent) finishedError(r *record) error {
+	a.done.Store(true)
 	return fault.New(ErrFinished, "job %q ended after %d steps; to run it again, change RANKMESH_DEPLOYMENT or the job's name", a.cfg.Job, r.Applied)
 }
 
@@ -204,12 +239,15 @@ func (a *agent) evicted(current, r *record) error {
 // wanted reports whether the current epoch should end.
 func (a *agent) wanted() bool {
 	current := a.current.Load()
-	h, err := a.env.head()
+	h, err := a.head()
 	if current == nil || err != nil {
 		return isFinal(err)
 	}
 	if wiped(current, h.record) || h.record.Finished {
 		return false // no other epoch can follow
+	}
+	if slices.ContainsFunc(h.record.Bans, func(b ban) bool { return current.rank(Member{Name: b.Name, Incarnation: b.Incarnation}) >= 0 }) {
+		return true
 	}
 	asked := h.notice != nil && h.notice.Ending == current.epochID && (!h.notice.IdleOnly || a.idle.Load())
 	return asked || h.record.epochID != current.epochID
@@ -218,7 +256,7 @@ func (a *agent) wanted() bool {
 // finish records that the run is complete, or checks p against that record.
 func (a *agent) finish(ctx context.Context, p Progress) error {
 	w := &waiting{status: "recording that it has finished"}
-	return a.persist(ctx, func(h head) (bool, error) {
+	err := a.persist(ctx, func(h head) (bool, error) {
 		current, r := a.current.Load(), h.record
 		if r == nil {
 			r = current // a finished run must be recorded even if etcd lost the record
@@ -242,4 +280,8 @@ func (a *agent) finish(ctx context.Context, p Progress) error {
 		w.wakeBy(a.env.now().Add(retryPause))
 		return a.env.swap(ctx, h, &last, nil)
 	}, w)
+	if err == nil {
+		a.done.Store(true)
+	}
+	return err
 }

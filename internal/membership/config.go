@@ -29,6 +29,12 @@ type Config struct {
 	// fewest in a later one, by default Size. A newcomer to a running job
 	// may differ from it in one of the two.
 	Size, MinSize int
+	// An epoch has at most MaxSize members, and a multiple of SizeMultiple, if
+	// these are set. Size is rounded down to fit, and the rest wait as spares.
+	MaxSize, SizeMultiple int
+	// StartWait, if set, is how long a new run waits for Size members before
+	// it settles for MinSize.
+	StartWait time.Duration
 	// Self is this process. It must answer probes before Open is called.
 	Self Member
 	// FailureTimeout is how long a process may be silent; by default 5 s.
@@ -38,6 +44,10 @@ type Config struct {
 	Token string
 	// Agreement describes the settings that all members must share.
 	Agreement string
+	// Algorithms must be shared too, by all members that state any.
+	Algorithms string
+	// ReportsState is the first value of [Session.SetReportsState].
+	ReportsState bool
 	// Idle is the first value of [Session.SetIdle].
 	Idle bool
 	// Probe asks a member's address who is there. It is called concurrently,
@@ -71,7 +81,11 @@ func (c *Config) resolveJob() error {
 
 // resolve checks and completes what a member needs.
 func (c *Config) resolve() error {
-	c.MinSize = cmp.Or(c.MinSize, c.Size)
+	c.SizeMultiple = cmp.Or(c.SizeMultiple, 1)
+	first := c.terms().firstSize()
+	if c.MinSize == 0 || c.MinSize == c.Size {
+		c.MinSize = first
+	}
 	c.FailureTimeout = cmp.Or(c.FailureTimeout, 5*time.Second)
 	for c.Self.Incarnation == 0 {
 		c.Self.Incarnation = rand.Uint64()
@@ -79,6 +93,12 @@ func (c *Config) resolve() error {
 	switch {
 	case c.Size < 1:
 		return fault.Invalid("the size is %d: set RANKMESH_SIZE to the number of ranks", c.Size)
+	case c.MaxSize < 0 || c.SizeMultiple < 0 || c.StartWait < 0:
+		return fault.Invalid("RANKMESH_MAX_SIZE is %d, RANKMESH_SIZE_MULTIPLE %d and RANKMESH_START_WAIT %v: none may be negative", c.MaxSize, c.SizeMultiple, c.StartWait)
+	case first < 1:
+		return fault.Invalid("RANKMESH_SIZE_MULTIPLE is %d, so no epoch could form: keep it within RANKMESH_SIZE and RANKMESH_MAX_SIZE", c.SizeMultiple)
+	case first < c.Size && c.MinSize > first:
+		return fault.Invalid("the minimum size is %d, but under RANKMESH_MAX_SIZE and RANKMESH_SIZE_MULTIPLE an epoch takes %d of the %d ranks: lower RANKMESH_MIN_SIZE", c.MinSize, first, c.Size)
 	case c.MinSize < 1 || c.MinSize > c.Size:
 		return fault.Invalid("the minimum size is %d: set RANKMESH_MIN_SIZE between 1 and the size, %d", c.MinSize, c.Size)
 	case c.FailureTimeout < 0:
@@ -105,7 +125,7 @@ func (c *Config) storeError(err error) error {
 }
 
 func (c *Config) terms() terms {
-	return terms{Size: c.Size, MinSize: c.MinSize, Agreement: c.Agreement}
+	return terms{Size: c.Size, MinSize: c.MinSize, Agreement: c.Agreement, MaxSize: c.MaxSize, SizeMultiple: c.SizeMultiple, Algorithms: c.Algorithms}
 }
 
 // keys are a job's places in the store. Names are escaped, so that none can

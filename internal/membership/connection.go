@@ -21,7 +21,10 @@ type connection struct {
 	life    context.Context
 	cancel  context.CancelFunc
 	tasks   sync.WaitGroup
-	changed chan struct{}
+	changed chan struct{} // wakes the agent
+	stirred chan struct{} // wakes the session's monitor
+	// update brings the stored entry up to date with the agent.
+	update  func(*entry)
 	probing chan struct{} // limits the probes under way
 	registration
 
@@ -42,7 +45,7 @@ type storedHead struct {
 func newConnection(cfg *Config, s store.Store) *connection {
 	const maxProbes = 64
 	c := &connection{cfg: cfg, keys: cfg.keys(), store: s, changed: make(chan struct{}, 1), probing: make(chan struct{}, maxProbes)}
-	c.writing = make(chan struct{}, 1)
+	c.writing, c.stirred = make(chan struct{}, 1), make(chan struct{}, 1)
 	c.life, c.cancel = context.WithCancel(context.Background())
 	return c
 }
@@ -66,11 +69,11 @@ func (c *Config) explain(err error) error {
 func (c *connection) spawn(f func()) { c.tasks.Go(f) }
 
 func (c *connection) wake() {
-	select {
-	case c.changed <- struct{}{}:
-	default:
-	}
+	notify(c.changed)
+	c.stir()
 }
+
+func (c *connection) stir() { notify(c.stirred) }
 
 func (c *connection) now() time.Time { return time.Now() }
 
@@ -95,7 +98,7 @@ func (c *connection) reread(lease int64) {
 	c.heads = startMirror(c, c.keys.head, func(h *storedHead, kv store.KV) {
 		switch kv.Key {
 		case c.keys.record:
-			h.record, h.recordErr = decode[record](kv)
+			h.record, h.recordErr = decodeRecord(kv)
 			h.recordRevision = kv.Revision
 		case c.keys.notice:
 			h.notice, h.noticeErr = decode[notice](kv)
@@ -163,7 +166,7 @@ func (c *connection) swap(ctx context.Context, h head, r *record, n *notice) (bo
 	defer cancel()
 	ok, kv, err := c.store.Commit(call, t)
 	if err == nil && kv.Lease != h.lease {
-		err = c.restore(ctx)
+		err = c.refresh(ctx)
 	}
 	return ok, c.cfg.explain(err)
 }

@@ -8,24 +8,31 @@ import (
 	"time"
 )
 
-// A view is all that the coordinator knows. Any of it may be out of date: that can
-// leave a member out of an epoch, but never lose a committed step.
+// holderWait is how long a silent member is awaited if the state would be
+// incomplete without it.
+const holderWait = time.Minute
+
+// A view is all that the coordinator knows. Any of it may be out of date: that
+// can leave a member out of an epoch, but never lose a committed step.
 type view struct {
 	self    Member
 	record  *record          // nil before a job's first run
 	entries map[string]entry // by name, the coordinator's own included
 	probes  map[uint64]probe // by incarnation
 	now     time.Time
-	since   time.Time // when the coordinator began to wait
-	timeout time.Duration
+	// since is when the coordinator began to wait, or last saw the epoch running.
+	since              time.Time
+	timeout, startWait time.Duration
 }
 
 // A decision is the next record, or else the reason to wait.
 type decision struct {
 	next     *record // without its random fields, if it starts a run
 	status   string
+	running  bool    // the epoch has members, and none has given it up
 	ending   epochID // the epoch whose members should reform
 	idleOnly bool    // only the idle ones should
+	spares   []identity
 	refused  []refusal
 	ask      []Member // those worth probing
 }
@@ -34,6 +41,7 @@ type decision struct {
 func decide(v view) decision {
 	var d decision
 	c := v.census(&d)
+	d.running = len(c.reported) == 0 && len(c.awaited) > 0
 	switch {
 	case len(c.reported)+len(c.awaited) == 0:
 		v.startRun(&d)
@@ -47,9 +55,11 @@ func decide(v view) decision {
 
 // A census sorts the recorded members that are not gone.
 type census struct {
-	reported []entry
-	awaited  []string
-	alive    bool // one of them is known to be running
+	registered []entry
+	reported   []entry
+	awaited    []string
+	silent     []string // those of awaited that are awaited only for their state
+	alive      bool     // one of them is known to be running
 }
 
 func (v view) census(d *decision) census {
@@ -57,17 +67,20 @@ func (v view) census(d *decision) census {
 		return census{}
 	}
 	inside := v.record.rank(v.self) >= 0
-	c := census{alive: inside}
+	c, reforming := census{alive: inside}, inside
+	var unleased []Member
 	for _, s := range v.record.Members {
 		e, registered := v.entries[s.Name]
-		if registered && e.Incarnation != s.Incarnation {
-			continue // a namesake has replaced it
+		if registered && e.Incarnation != s.Incarnation || v.record.ban(s.Member) != nil {
+			continue // a namesake has replaced it, or it was evicted by name
 		}
-		reported := registered && e.Report != nil && e.Report.epochID == v.record.epochID
+		if registered {
+			c.registered = append(c.registered, e)
+		}
 		// A coordinator that is a member trusts the others' reports, so that a
 		// firewall around it cannot drop them. One that is not may be reading
 		// the entries of a crashed run, and probes.
-		if reported && inside {
+		if e.reports(v.record) && inside {
 			c.reported = append(c.reported, e)
 			continue
 		}
@@ -76,24 +89,34 @@ func (v view) census(d *decision) census {
 		c.alive = c.alive || p.presence == Present
 		switch {
 		case p.presence == Gone:
-		case reported && p.answered:
+		case e.reports(v.record) && p.answered:
 			c.reported = append(c.reported, e)
+			reforming = reforming || p.presence == Present
 		case registered || !p.answered:
 			c.awaited = append(c.awaited, s.Name)
-		case p.presence == Present && (!inside || v.now.Sub(v.since) < 2*v.timeout):
+		default:
+			unleased = append(unleased, s.Member)
+		}
+	}
+	needed := v.record.stateful() && !v.record.Finished && !complete(withState(c.reported))
+	for _, m := range unleased {
+		switch p := v.probes[m.Incarnation]; {
+		case p.presence == Present && (needed || !reforming || v.now.Sub(v.since) < 2*v.timeout):
 			// It has lost only its lease, and gets time to register again.
-			c.awaited = append(c.awaited, s.Name)
+			c.awaited = append(c.awaited, m.Name)
+		case p.presence == Unknown && needed && v.now.Sub(p.since) < holderWait:
+			c.awaited, c.silent = append(c.awaited, m.Name), append(c.silent, m.Name)
 		}
 	}
 	return c
 }
 
-// newcomers returns the newcomers that may join, in order, and whether that
-// list is final. It refuses the ones that never can.
-func (v view) newcomers(d *decision, running, certain bool) (fit []entry, final bool) {
-	want, whose := v.entries[v.self.Name].terms, fmt.Sprintf("rank %q", v.self.Name)
+// newcomers returns those that may join under the terms want, in order, and
+// whether that list is final. If it is certain of the terms, it refuses the others.
+func (v view) newcomers(d *decision, want terms, running, certain bool) (fit []entry, final bool) {
+	whose := fmt.Sprintf("rank %q", v.self.Name)
 	if running {
-		want, whose = v.record.terms, "the running job"
+		whose = "the running job"
 	}
 	admitted := map[uint64]bool{}
 	if v.record != nil {
@@ -110,14 +133,18 @@ func (v view) newcomers(d *decision, running, certain bool) (fit []entry, final 
 	slices.SortFunc(all, byName)
 	final = true
 	for _, e := range all {
-		if !want.admits(e.terms, running) {
+		conflict := want.conflict(e, whose, running)
+		if b := v.record.ban(e.Member); b != nil { // only the first release still asks
+			conflict = fmt.Sprintf("rank %q was evicted: %s; start a new process", b.Name, b.Reason)
+		}
+		if conflict != "" {
 			if certain {
-				d.refused = append(d.refused, mismatch(e, want, whose))
+				d.refused = append(d.refused, refusal{Incarnation: e.Incarnation, Mismatch: true, Reason: conflict})
 			}
 			continue
 		}
 		if e.Incarnation == v.self.Incarnation {
-			fit = append(fit, e)
+			fit, want = append(fit, e), want.completedBy(e.terms)
 			continue
 		}
 		// An entry outlives a crashed process by the length of its lease.
@@ -125,7 +152,7 @@ func (v view) newcomers(d *decision, running, certain bool) (fit []entry, final 
 		p := v.probes[e.Incarnation]
 		final = final && p.answered
 		if p.presence != Gone {
-			fit = append(fit, e)
+			fit, want = append(fit, e), want.completedBy(e.terms)
 		} else if !e.Returning && v.now.Sub(p.since) > v.timeout {
 			d.refused = append(d.refused, refusal{Incarnation: e.Incarnation, Reason: fmt.Sprintf(
 				"rank %q cannot reach rank %q at %q, which %s: set RANKMESH_ADVERTISE to an address that the other ranks can reach",
@@ -149,37 +176,74 @@ func (v view) occupant(e entry) string {
 	return "is also the address of rank " + listNames(others)
 }
 
-func mismatch(e entry, want terms, whose string) refusal {
-	reason := fmt.Sprintf("rank %q has the settings %q but %s has %q: give all ranks the same", e.Name, e.Agreement, whose, want.Agreement)
-	if e.Agreement == want.Agreement {
-		reason = fmt.Sprintf("rank %q has size %d (minimum %d) but %s has size %d (minimum %d): give all ranks the same RANKMESH_SIZE and RANKMESH_MIN_SIZE",
-			e.Name, e.Size, e.MinSize, whose, want.Size, want.MinSize)
-	}
-	return refusal{Incarnation: e.Incarnation, Mismatch: true, Reason: reason}
-}
-
 func (v view) startRun(d *decision) {
-	want := v.entries[v.self.Name].terms
-	fit, final := v.newcomers(d, false, true)
-	if len(fit) < want.Size || !final {
-		d.status = fmt.Sprintf("waiting for ranks: %d of %d are present: %s", len(fit), want.Size, listNames(names(fit)))
+	old, want := v.record, v.entries[v.self.Name].terms
+	fit, final := v.newcomers(d, want, false, true)
+	l := limitsOf(fit)
+	full, size := l.size(want.Size), l.size(min(len(fit), want.Size))
+	d.status = fmt.Sprintf("waiting for ranks: %d of %d are present: %s", len(fit), full, listNames(names(fit)))
+	if !final || size < l.least(fit) || size < full && !v.mayStartShort(d, fit[:size]) {
 		return
 	}
 	d.next = &record{epochID: epochID{Number: 1}, terms: want}
-	if v.record != nil {
-		d.next.Origin = v.record.Origin
+	if old != nil {
+		d.next.Origin, d.next.Bans, d.next.OwnVolumes = old.Origin, old.Bans, old.OwnVolumes && !old.Finished
+		d.next.Dropped = v.dropped(nil)
 	}
-	for _, e := range fit[:want.Size] {
+	for _, e := range fit[:size] {
 		d.next.Members = append(d.next.Members, recordedMember{Member: e.Member, Since: 1})
 	}
 }
 
-func (v view) continueRun(d *decision, c census) {
+// mayStartShort reports whether a run may begin without all its ranks. It may
+// not if the newest checkpoint is known to be on absent ranks' volumes alone.
+func (v view) mayStartShort(d *decision, present []entry) bool {
+	if v.startWait == 0 || v.now.Sub(v.since) < v.startWait {
+		return false
+	}
 	old := v.record
-	fit, final := v.newcomers(d, true, c.alive)
-	if len(c.reported)+len(fit) > 0 {
-		d.ending = old.epochID
-		d.idleOnly = len(c.reported) == 0 && !slices.ContainsFunc(fit, func(e entry) bool { return !e.Idle })
+	if old == nil || old.Finished || !old.OwnVolumes {
+		return true
+	}
+	var last []string
+	marked := slices.ContainsFunc(old.Members, func(m recordedMember) bool { return m.HasState })
+	for _, m := range old.Members {
+		if m.HasState || !marked {
+			last = append(last, m.Name)
+		}
+	}
+	if slices.ContainsFunc(present, func(e entry) bool { return slices.Contains(last, e.Name) }) {
+		return true
+	}
+	d.status += "; to start with fewer it needs one of " + listNames(last) + ", whose volumes hold the newest checkpoint"
+	return false
+}
+
+// dropped adds to the record's list the members that the next epoch is without,
+// unless they are known to have ended.
+func (v view) dropped(kept []entry) []identity {
+	stays := map[uint64]bool{}
+	for _, e := range kept {
+		stays[e.Incarnation] = true
+	}
+	var more []identity
+	for _, m := range v.record.Members {
+		if !stays[m.Incarnation] && v.probes[m.Incarnation].presence != Gone {
+			more = append(more, m.identity())
+		}
+	}
+	return remember(v.record.Dropped, more...)
+}
+
+func (v view) continueRun(d *decision, c census) {
+	old, want := v.record, v.record.terms
+	for _, e := range c.registered {
+		want = want.completedBy(e.terms)
+	}
+	fit, final := v.newcomers(d, want, true, c.alive)
+	l := limitsOf(slices.Concat(c.registered, fit))
+	if v.invite(d, c, fit, l); len(d.spares) > 0 {
+		return
 	}
 	var idle []string
 	if slices.ContainsFunc(c.reported, func(e entry) bool { return !e.Report.Idle && !e.Idle }) {
@@ -192,30 +256,65 @@ func (v view) continueRun(d *decision, c census) {
 		c.reported, fit = slices.DeleteFunc(c.reported, leaveOut), slices.DeleteFunc(fit, leaveOut)
 	}
 	present := slices.Concat(c.reported, fit)
-	least := 1
-	for _, e := range present {
-		least = max(least, e.MinSize)
-	}
+	least := l.least(present)
 	switch {
+	case len(c.silent) > 0 && len(c.silent) == len(c.awaited):
+		d.status = fmt.Sprintf("waiting up to %v for silent members of epoch %d, which hold state that no other rank has: %s", holderWait, old.Number, listNames(c.silent))
+		return
 	case len(c.awaited) > 0:
 		d.status = fmt.Sprintf("waiting for members of epoch %d to reform or go: %s; %d are present: %s",
 			old.Number, listNames(c.awaited), len(present), listNames(names(present)))
 		return
-	case len(present) < least || !final:
+	case l.size(len(present)) < least || !final:
 		d.status = fmt.Sprintf("waiting for ranks: %d of at least %d are present: %s", len(present), least, listNames(names(present)))
 		if len(idle) > 0 {
 			d.status += "; these have no driver: " + listNames(idle)
 		}
 		return
 	}
-	next := &record{epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret, Idle: idle}
-	// The terms follow the newest member, so that a rolling change takes hold.
-	if len(fit) > 0 {
-		next.terms = fit[len(fit)-1].terms
+	kept, evicted, failures := evict(old, c.reported, len(present)-least)
+	size := l.size(len(kept) + len(fit))
+	kept, fit, spares := trim(kept, fit, size)
+	if len(kept) > size {
+		d.status = fmt.Sprintf("waiting for ranks: an epoch can take %d of the %d that are present, but so few do not hold every shard: %s", size, len(present), listNames(names(present)))
+		return
 	}
-	var kept []entry
-	kept, next.Evicted, next.LinkFailures = evict(old, c.reported, len(present)-least)
-	next.Applied = committed(kept, old.Applied)
+	d.next = v.nextRecord(kept, fit)
+	d.next.LeftOut, d.next.Evicted, d.next.LinkFailures = append(idle, spares...), evicted, failures
+}
+
+// invite asks the members to reform, unless they are all at work and the next
+// epoch would be no larger. Those who wait are then spares.
+func (v view) invite(d *decision, c census, fit []entry, l limits) {
+	size := len(v.record.Members)
+	changes := func(newcomers int) bool {
+		return len(c.reported) > 0 || newcomers > 0 && (len(c.awaited) < size || l.size(size+newcomers) > size)
+	}
+	if changes(len(fit)) {
+		d.ending = v.record.epochID
+		d.idleOnly = !changes(len(slices.DeleteFunc(slices.Clone(fit), func(e entry) bool { return e.Idle })))
+		return
+	}
+	if len(fit) == 0 || len(c.silent) > 0 {
+		return
+	}
+	for _, e := range fit {
+		d.spares = append(d.spares, e.identity())
+	}
+	d.status = fmt.Sprintf("waiting as a spare, since epoch %d has all the ranks that it can take: %s", v.record.Number, listNames(names(fit)))
+	// Spares may wait for days, and leases show meanwhile who is there.
+	d.ask = slices.DeleteFunc(d.ask, func(m Member) bool {
+		return v.probes[m.Incarnation].presence == Present && v.entries[m.Name].Incarnation == m.Incarnation
+	})
+}
+
+// nextRecord returns the epoch that follows the recorded one.
+func (v view) nextRecord(kept, newcomers []entry) *record {
+	old := v.record
+	next := &record{
+		epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret,
+		Applied: committed(kept, old.Applied), Bans: old.Bans, Dropped: v.dropped(kept), OwnVolumes: old.OwnVolumes,
+	}
 	since := map[uint64]int64{}
 	for _, s := range old.Members {
 		since[s.Incarnation] = s.Since
@@ -224,11 +323,12 @@ func (v view) continueRun(d *decision, c census) {
 		next.Members = append(next.Members, recordedMember{Member: e.Member, Since: since[e.Incarnation], HasState: e.Report.HasState})
 	}
 	// Whatever state a newcomer brings may be stale, so it counts for nothing.
-	for _, e := range fit {
+	for _, e := range newcomers {
 		next.Members = append(next.Members, recordedMember{Member: e.Member, Since: next.Number})
+		next.terms = e.terms // the newest member's, so that a rolling change takes hold
 	}
 	slices.SortFunc(next.Members, func(a, b recordedMember) int { return compareNames(a.Name, b.Name) })
-	d.next = next
+	return next
 }
 
 // committed returns the last step that every holder of state holds or has

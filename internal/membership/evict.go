@@ -23,7 +23,7 @@ type breakage struct {
 }
 
 // evict removes up to surplus members, until no link that failed twice is left.
-// It never removes the last holder of state.
+// It never removes the last holder of any part of the state.
 func evict(old *record, reported []entry, surplus int) (kept []entry, evicted []string, failures []linkFailure) {
 	kept = slices.Clone(reported)
 	broken := breakages(old, reported)
@@ -99,10 +99,9 @@ func culprit(old *record, members []entry, broken []breakage) int {
 		return 0
 	}
 	since := func(e entry) int64 { return old.Members[old.rank(e.Member)].Since }
-	holders, worst := 0, -1
+	worst := -1
 	silent := map[string]int{}
 	for _, e := range members {
-		holders += state(e)
 		for _, rank := range e.Report.Silent {
 			if rank >= 0 && rank < len(old.Members) {
 				silent[old.Members[rank].Name]++
@@ -110,7 +109,7 @@ func culprit(old *record, members []entry, broken []breakage) int {
 		}
 	}
 	for i, e := range members {
-		if !evictable[e.Name] || e.Report.HasState && holders == 1 {
+		if !evictable[e.Name] || lastHolder(members, i) {
 			continue
 		}
 		if worst >= 0 {

@@ -17,7 +17,7 @@ type negotiation struct {
 	waiting
 	prober
 	report       Report
-	began        time.Time
+	since        time.Time
 	beganIdle    bool
 	entry        *entry // nil until it is known what to say
 	registered   bool
@@ -31,13 +31,14 @@ type negotiation struct {
 }
 
 func newNegotiation(a *agent, r Report) *negotiation {
-	n := &negotiation{agent: a, report: r, began: a.env.now(), beganIdle: a.idle.Load() || r.Progress.Vacant}
+	n := &negotiation{agent: a, report: r, since: a.env.now(), beganIdle: a.idle.Load() || r.Progress.Vacant}
 	n.status = "waiting for the other ranks"
 	n.prober = prober{via: a.env, probes: map[uint64]probe{}, sleep: &n.waiting}
 	return n
 }
 
 func (n *negotiation) end() {
+	n.spare.Store(false)
 	n.env.ignoreEntries()
 	if n.coordinating {
 		n.env.resign()
@@ -68,6 +69,12 @@ func (n *negotiation) step(ctx context.Context, h head) error {
 		n.wakeBy(n.env.now()) // the head has aged meanwhile
 		return nil
 	}
+	if h.notice != nil { // there is none for a moment after each new epoch
+		spare := slices.Contains(h.notice.Spares, n.cfg.Self.identity())
+		if n.spare.Store(spare); spare {
+			n.proven.Store(true)
+		}
+	}
 	switch {
 	case h.notice == nil:
 		return n.takeOver(ctx, h)
@@ -79,8 +86,11 @@ func (n *negotiation) step(ctx context.Context, h head) error {
 
 // compose returns the entry to store, or nil while probes must settle it.
 func (n *negotiation) compose(r *record) *entry {
-	e := n.cfg.entry()
-	if current := n.current.Load(); current != nil {
+	e, current := n.cfg.entry(), n.current.Load()
+	if current == nil || !n.report.Progress.HasState {
+		n.holding.Store(nil)
+	}
+	if e.Holding = n.holding.Load(); current != nil {
 		if e.Report = n.confirm(current); e.Report == nil {
 			return nil
 		}
@@ -219,7 +229,13 @@ func (n *negotiation) coordinate(ctx context.Context, h head) error {
 		return nil
 	}
 	entries[n.cfg.Self.Name] = *n.entry
-	d := decide(view{self: n.cfg.Self, record: h.record, entries: entries, probes: n.probes, now: now, since: n.began, timeout: n.cfg.FailureTimeout})
+	d := decide(view{
+		self: n.cfg.Self, record: h.record, entries: entries, probes: n.probes, now: now, since: n.since,
+		timeout: n.cfg.FailureTimeout, startWait: n.cfg.StartWait,
+	})
+	if d.running {
+		n.since = now
+	}
 	if err := n.refusal(d.refused); err != nil {
 		return err
 	}
@@ -234,7 +250,7 @@ func (n *negotiation) coordinate(ctx context.Context, h head) error {
 	for _, m := range d.ask {
 		n.ask(m)
 	}
-	note := &notice{Coordinator: n.cfg.Self, Ending: d.ending, IdleOnly: d.idleOnly, Status: d.status, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
+	note := &notice{Coordinator: n.cfg.Self, Ending: d.ending, IdleOnly: d.idleOnly, Status: d.status, Spares: d.spares, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
 	if reflect.DeepEqual(note, h.notice) {
 		return nil
 	}

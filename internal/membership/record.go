@@ -2,9 +2,11 @@ package membership
 
 import (
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 
@@ -17,13 +19,41 @@ type terms struct {
 	Size      int    `json:"size"`
 	MinSize   int    `json:"minSize"`
 	Agreement string `json:"agreement,omitempty"`
+	// The first release has none of the rest, and later ones always state the
+	// last two. It compares Agreement as a string, so nothing can be added there.
+	MaxSize      int    `json:"maxSize,omitempty"`
+	SizeMultiple int    `json:"sizeMultiple,omitempty"`
+	Algorithms   string `json:"algorithms,omitempty"`
 }
 
-// admits reports whether a process with other terms may join. Size
+func (t terms) firstRelease() bool { return t.SizeMultiple == 0 }
+
+// firstSize returns the number of ranks in a full first epoch.
+func (t terms) firstSize() int { return limits{t.MaxSize, t.SizeMultiple}.size(t.Size) }
+
+// completedBy takes from other what t does not state.
+func (t terms) completedBy(other terms) terms {
+	t.SizeMultiple, t.Algorithms = cmp.Or(t.SizeMultiple, other.SizeMultiple), cmp.Or(t.Algorithms, other.Algorithms)
+	return t
+}
+
+// conflict returns why a process with other terms may not join, or "". Size
 // matters only to a first epoch, so a running job can be scaled, as long as
 // that does not change MinSize too, which follows Size by default.
-func (t terms) admits(other terms, running bool) bool {
-	return t.Agreement == other.Agreement && (t.Size == other.Size || running && t.MinSize == other.MinSize)
+func (t terms) conflict(e entry, whose string, running bool) string {
+	t, other := t.completedBy(e.terms), e.completedBy(t)
+	switch {
+	case t.Agreement != other.Agreement:
+		return fmt.Sprintf("rank %q has the settings %q but %s has %q: give all ranks the same", e.Name, other.Agreement, whose, t.Agreement)
+	case t.Algorithms != other.Algorithms:
+		return fmt.Sprintf("rank %q has RANKMESH_ALGORITHMS %q but %s has %q: give all ranks the same", e.Name, other.Algorithms, whose, t.Algorithms)
+	case t.SizeMultiple != other.SizeMultiple:
+		return fmt.Sprintf("rank %q has RANKMESH_SIZE_MULTIPLE %d but %s has %d: give all ranks the same", e.Name, other.SizeMultiple, whose, t.SizeMultiple)
+	case t.Size != other.Size && (!running || t.MinSize != other.MinSize):
+		return fmt.Sprintf("rank %q has size %d (minimum %d) but %s has size %d (minimum %d): give all ranks the same RANKMESH_SIZE and RANKMESH_MIN_SIZE",
+			e.Name, other.Size, other.MinSize, whose, t.Size, t.MinSize)
+	}
+	return ""
 }
 
 // An epochID names one epoch of one run.
@@ -43,9 +73,23 @@ type record struct {
 	Applied      int64            `json:"applied,omitempty"`
 	LinkFailures []linkFailure    `json:"strikes,omitempty"`
 	Evicted      []string         `json:"evicted,omitempty"` // for broken links, as this epoch began
-	Idle         []string         `json:"benched,omitempty"` // left out for being idle
+	LeftOut      []string         `json:"benched,omitempty"` // members that were left out, for being idle or as spares
 	Finished     bool             `json:"finished,omitempty"`
 	Token        string           `json:"token,omitempty"`
+
+	// A coordinator of the first release drops the rest.
+
+	// Bans lists the processes that were evicted by name. Dropped lists former
+	// members that may still run, so that they can be.
+	Bans    []ban      `json:"bans,omitempty"`
+	Dropped []identity `json:"dropped,omitempty"`
+	// Stateful is added to an epoch that opened without a holder, once it has one.
+	Stateful bool `json:"stateful,omitempty"`
+	// OwnVolumes says that the newest checkpoint may be on these members' volumes
+	// alone. The record then outlasts them, for the sake of Config.StartWait.
+	OwnVolumes bool `json:"ownVolumes,omitempty"`
+
+	revision int64 // at which it was written, if it was read from the store
 }
 
 // A recordedMember is a member as a record lists it.
@@ -60,11 +104,15 @@ type entry struct {
 	Member
 	terms
 	// Joining asks to be admitted; Returning adds that it was a member before.
-	Joining   bool    `json:"joining,omitempty"`
-	Returning bool    `json:"returning,omitempty"`
-	Idle      bool    `json:"idle,omitempty"`
-	Report    *report `json:"report,omitempty"`
+	Joining   bool     `json:"joining,omitempty"`
+	Returning bool     `json:"returning,omitempty"`
+	Idle      bool     `json:"idle,omitempty"`
+	Report    *report  `json:"report,omitempty"`
+	Holding   *Holding `json:"holding,omitempty"`
 }
+
+// reports reports whether the process has given up r's epoch.
+func (e entry) reports(r *record) bool { return e.Report != nil && e.Report.epochID == r.epochID }
 
 // A report gives up an epoch. Its lists hold ranks of that epoch.
 type report struct {
@@ -83,6 +131,8 @@ type notice struct {
 	IdleOnly bool      `json:"idleOnly,omitempty"` // only the idle ones are
 	Status   string    `json:"status,omitempty"`
 	Refused  []refusal `json:"refused,omitempty"`
+	// Spares lists those who wait, if the epoch can take none of them.
+	Spares []identity `json:"spares,omitempty"`
 }
 
 // A refusal turns away a process that asked to join.
@@ -105,6 +155,15 @@ func (r *record) rank(m Member) int {
 		return -1
 	}
 	return slices.IndexFunc(r.Members, func(s recordedMember) bool { return s.Incarnation == m.Incarnation && s.Name == m.Name })
+}
+
+// member returns the member of a name.
+func (r *record) member(name string) (Member, bool) {
+	i := slices.IndexFunc(r.Members, func(m recordedMember) bool { return m.Name == name })
+	if i < 0 {
+		return Member{}, false
+	}
+	return r.Members[i].Member, true
 }
 
 // epoch returns the record as a rank sees it; -1 is for a reader that is no member.
@@ -146,6 +205,14 @@ func encode[T stored](v *T) []byte {
 	_, _ = w.Write(text)
 	_ = w.Close()
 	return b.Bytes()
+}
+
+func decodeRecord(kv store.KV) (*record, error) {
+	r, err := decode[record](kv)
+	if r != nil {
+		r.revision = kv.Revision
+	}
+	return r, err
 }
 
 // decode returns nil for a key that does not exist.

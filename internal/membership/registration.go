@@ -39,12 +39,11 @@ func (c *connection) claim(ctx context.Context) error {
 		return err
 	}
 	// A namesake that has lost its lease is still in the record.
+	var r *record
 	for _, kv := range kvs {
-		if r, _ := decode[record](kv); r != nil {
-			for _, s := range r.Members {
-				if s.Name == c.own.Name {
-					err = c.challenge(ctx, s.Member)
-				}
+		if r, _ = decode[record](kv); r != nil {
+			if m, ok := r.member(c.own.Name); ok {
+				err = c.challenge(ctx, r, m)
 			}
 		}
 	}
@@ -57,7 +56,7 @@ func (c *connection) claim(ctx context.Context) error {
 		if err != nil || holder.Revision == 0 {
 			break
 		}
-		err = c.displace(ctx, holder)
+		err = c.displace(ctx, r, holder)
 	}
 	return err
 }
@@ -70,11 +69,11 @@ func (c *connection) list(ctx context.Context, prefix string) ([]store.KV, error
 	return kvs, err
 }
 
-// challenge fails if a namesake still answers.
-func (c *connection) challenge(ctx context.Context, m Member) error {
+// challenge fails if a namesake still answers, unless r has evicted it.
+func (c *connection) challenge(ctx context.Context, r *record, m Member) error {
 	call, cancel := context.WithTimeout(ctx, max(c.cfg.probeTimeout(), time.Second))
 	defer cancel()
-	if c.cfg.Probe(call, m) == Present {
+	if r.ban(m) == nil && c.cfg.Probe(call, m) == Present {
 		return fault.Invalid("job %q already has a running rank named %q, at %q: give each rank its own RANKMESH_NAME", c.cfg.Job, m.Name, m.Addr)
 	}
 	return ctx.Err()
@@ -82,10 +81,10 @@ func (c *connection) challenge(ctx context.Context, m Member) error {
 
 // displace frees the name from a silent namesake. Ending its lease tells it
 // so, should it wake, and deletes its notice if it was the coordinator.
-func (c *connection) displace(ctx context.Context, holder store.KV) error {
+func (c *connection) displace(ctx context.Context, r *record, holder store.KV) error {
 	e, err := decode[entry](holder)
 	if err == nil {
-		err = c.challenge(ctx, e.Member)
+		err = c.challenge(ctx, r, e.Member)
 	}
 	if err != nil {
 		return err
@@ -135,6 +134,9 @@ func (c *connection) write(ctx context.Context) (store.KV, error) {
 
 // rewrite is write for a process that had the name, and so must not fight for it.
 func (c *connection) rewrite(ctx context.Context) error {
+	if err := c.finalErr(); err != nil {
+		return err
+	}
 	holder, err := c.write(ctx)
 	if holder.Revision != 0 {
 		err = &fault.Error{Class: fault.ErrEvicted, Rank: -1, Name: c.own.Name, Detail: fmt.Sprintf(
@@ -151,8 +153,29 @@ func (c *connection) register(ctx context.Context, e entry) error {
 	}))
 }
 
-// restore stores the entry again after it has vanished.
-func (c *connection) restore(ctx context.Context) error { return c.locked(ctx, c.rewrite) }
+// refresh stores the entry again, since it has changed or may have vanished.
+func (c *connection) refresh(ctx context.Context) error {
+	return c.locked(ctx, func(ctx context.Context) error {
+		c.update(&c.own)
+		return c.rewrite(ctx)
+	})
+}
+
+// withdraw ends the registration for good.
+func (c *connection) withdraw(cause error) {
+	c.setLeaseErr(cause)
+	_ = c.locked(c.life, func(ctx context.Context) error { return c.store.Revoke(ctx, c.lease) }) // or else it runs out
+}
+
+// finalErr returns why the registration has ended for good, or nil.
+func (c *connection) finalErr() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if isFinal(c.leaseErr) {
+		return c.leaseErr
+	}
+	return nil
+}
 
 // setLeaseErr keeps a final error for good.
 func (c *connection) setLeaseErr(err error) {
@@ -168,15 +191,15 @@ func (c *connection) setLeaseErr(err error) {
 }
 
 // keepAlive renews the lease, and registers again whenever it has run out.
-func (c *connection) keepAlive(admitted func() bool) {
+func (c *connection) keepAlive() {
 	interval := c.cfg.FailureTimeout / 4
 	var err error
-	for lost := false; !isFinal(err); {
+	for lost := false; ; {
 		pause := interval
 		if err != nil {
 			pause = min(interval, retryPause)
 		}
-		if sleep(c.life, pause, nil); c.life.Err() != nil {
+		if sleep(c.life, pause, nil); c.life.Err() != nil || c.finalErr() != nil {
 			return
 		}
 		if err = c.renew(max(interval, time.Second)); errors.Is(err, store.ErrNoLease) {
@@ -184,11 +207,7 @@ func (c *connection) keepAlive(admitted func() bool) {
 			lost = true
 		}
 		if lost {
-			err = c.locked(c.life, func(ctx context.Context) error {
-				// A request to join that was granted must not be made again.
-				c.own.Joining = c.own.Joining && !admitted()
-				return c.rewrite(ctx)
-			})
+			err = c.refresh(c.life)
 			lost = err != nil
 		}
 		c.setLeaseErr(err)
@@ -224,7 +243,7 @@ func (c *connection) close(current *record) error {
 	if err := c.store.Revoke(ctx, c.lease); err != nil {
 		return err
 	}
-	if h.record.rank(c.cfg.Self) < 0 || h.record.Finished {
+	if h.record.rank(c.cfg.Self) < 0 || h.record.Finished || h.record.OwnVolumes {
 		return nil
 	}
 	t := store.Txn{

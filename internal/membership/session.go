@@ -3,6 +3,7 @@ package membership
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
@@ -17,6 +18,10 @@ type Session struct {
 	open   context.Context
 	shut   context.CancelFunc
 	closed sync.Once
+
+	changed      chan struct{}
+	reportsState atomic.Bool
+	noHolder     atomic.Bool // no member held state when the monitor last looked
 }
 
 // Open registers the process. It waits for etcd as long as the context
@@ -25,7 +30,7 @@ func Open(ctx context.Context, cfg Config) (*Session, error) {
 	if err := cfg.resolve(); err != nil {
 		return nil, err
 	}
-	s := &Session{turn: make(chan struct{}, 1)}
+	s := &Session{turn: make(chan struct{}, 1), changed: make(chan struct{}, 1)}
 	if err := s.connect(ctx, &cfg); err != nil {
 		if s.conn != nil {
 			_ = s.conn.close(nil) // a lease that stays runs out by itself
@@ -35,7 +40,13 @@ func Open(ctx context.Context, cfg Config) (*Session, error) {
 	s.agent.cfg, s.agent.env = &cfg, s.conn
 	s.agent.idle.Store(cfg.Idle)
 	s.open, s.shut = context.WithCancel(context.Background())
-	s.conn.spawn(func() { s.conn.keepAlive(func() bool { return s.agent.current.Load() != nil }) })
+	s.reportsState.Store(cfg.ReportsState)
+	s.conn.update = func(e *entry) {
+		// A request to join that was granted must not be made again.
+		e.Joining, e.Holding = e.Joining && s.agent.current.Load() == nil, s.agent.holding.Load()
+	}
+	s.conn.spawn(s.conn.keepAlive)
+	s.conn.spawn(s.monitor)
 	return s, nil
 }
 
@@ -81,6 +92,7 @@ func (s *Session) do(ctx context.Context, f func(context.Context) error) error {
 			err = f(ctx)
 		}
 		<-s.turn
+		s.conn.stir()
 	case <-ctx.Done():
 		err = gaveUp(ctx, s.agent.cfg.Job, "waiting for its turn to change epoch")
 	}
@@ -112,7 +124,8 @@ func (s *Session) Join(ctx context.Context) (epoch *Epoch, err error) {
 // The report stands even if the context ends, until Reform is called again.
 // If the job went on without this process, Reform fails once
 // with an error of class ErrEvicted, and the next call brings it back as a
-// newcomer. That error repeats only if a namesake has replaced the process.
+// newcomer. That error repeats only if a namesake has replaced the process, or it
+// was evicted by name.
 // ErrFinished and ErrWiped are final.
 func (s *Session) Reform(ctx context.Context, r Report) (epoch *Epoch, err error) {
 	err = s.do(ctx, func(ctx context.Context) (err error) {
@@ -134,7 +147,11 @@ func (s *Session) Wanted() bool { return s.open.Err() == nil && s.agent.wanted()
 // then: they do not count towards MinSize, and go on waiting in Join or Reform
 // as newcomers. An idle newcomer makes Wanted true on idle members only.
 func (s *Session) SetIdle(idle bool) {
-	s.agent.idle.Store(idle)
+	if s.agent.idle.Store(idle); idle { // the next program starts as a newcomer
+		s.agent.proven.Store(false)
+		s.agent.holding.Store(nil)
+		s.noHolder.Store(false)
+	}
 	s.conn.wake()
 }
 

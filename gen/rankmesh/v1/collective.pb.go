@@ -229,6 +229,9 @@ type DriveRequest struct {
 	//	*DriveRequest_Fail_
 	//	*DriveRequest_Cancel_
 	//	*DriveRequest_Close_
+	//	*DriveRequest_Evict_
+	//	*DriveRequest_Hold_
+	//	*DriveRequest_Committed_
 	Call isDriveRequest_Call `protobuf_oneof:"call"`
 	// The bytes that the call sends, in the rank's byte order. What does not fit
 	// here follows in messages that hold nothing else, before any other call.
@@ -378,6 +381,33 @@ func (x *DriveRequest) GetClose() *DriveRequest_Close {
 	return nil
 }
 
+func (x *DriveRequest) GetEvict() *DriveRequest_Evict {
+	if x != nil {
+		if x, ok := x.Call.(*DriveRequest_Evict_); ok {
+			return x.Evict
+		}
+	}
+	return nil
+}
+
+func (x *DriveRequest) GetHold() *DriveRequest_Hold {
+	if x != nil {
+		if x, ok := x.Call.(*DriveRequest_Hold_); ok {
+			return x.Hold
+		}
+	}
+	return nil
+}
+
+func (x *DriveRequest) GetCommitted() *DriveRequest_Committed {
+	if x != nil {
+		if x, ok := x.Call.(*DriveRequest_Committed_); ok {
+			return x.Committed
+		}
+	}
+	return nil
+}
+
 func (x *DriveRequest) GetData() []byte {
 	if x != nil {
 		return x.Data
@@ -429,6 +459,18 @@ type DriveRequest_Close_ struct {
 	Close *DriveRequest_Close `protobuf:"bytes,12,opt,name=close,proto3,oneof"`
 }
 
+type DriveRequest_Evict_ struct {
+	Evict *DriveRequest_Evict `protobuf:"bytes,20,opt,name=evict,proto3,oneof"`
+}
+
+type DriveRequest_Hold_ struct {
+	Hold *DriveRequest_Hold `protobuf:"bytes,21,opt,name=hold,proto3,oneof"`
+}
+
+type DriveRequest_Committed_ struct {
+	Committed *DriveRequest_Committed `protobuf:"bytes,22,opt,name=committed,proto3,oneof"`
+}
+
 func (*DriveRequest_Attach_) isDriveRequest_Call() {}
 
 func (*DriveRequest_Collective_) isDriveRequest_Call() {}
@@ -449,6 +491,12 @@ func (*DriveRequest_Cancel_) isDriveRequest_Call() {}
 
 func (*DriveRequest_Close_) isDriveRequest_Call() {}
 
+func (*DriveRequest_Evict_) isDriveRequest_Call() {}
+
+func (*DriveRequest_Hold_) isDriveRequest_Call() {}
+
+func (*DriveRequest_Committed_) isDriveRequest_Call() {}
+
 // A DriveResponse with no event and no data is a heartbeat.
 type DriveResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -462,6 +510,9 @@ type DriveResponse struct {
 	Wanted bool `protobuf:"varint,3,opt,name=wanted,proto3" json:"wanted,omitempty"`
 	// The epoch has failed. This is sent as wanted is.
 	Failed bool `protobuf:"varint,4,opt,name=failed,proto3" json:"failed,omitempty"`
+	// The rank was evicted by name, and the driver must not rejoin the job. This
+	// is sent as wanted is.
+	Evicted bool `protobuf:"varint,10,opt,name=evicted,proto3" json:"evicted,omitempty"`
 	// The bytes that a call received. What does not fit beside its Result follows
 	// in messages that hold nothing else, before any other message.
 	Data          []byte `protobuf:"bytes,15,opt,name=data,proto3" json:"data,omitempty"`
@@ -534,6 +585,13 @@ func (x *DriveResponse) GetWanted() bool {
 func (x *DriveResponse) GetFailed() bool {
 	if x != nil {
 		return x.Failed
+	}
+	return false
+}
+
+func (x *DriveResponse) GetEvicted() bool {
+	if x != nil {
+		return x.Evicted
 	}
 	return false
 }
@@ -1589,7 +1647,10 @@ func (x *NeighborAlltoallResponse) GetSources() []int32 {
 
 // Attach waits until the rank is in an epoch. Its Result has the world.
 type DriveRequest_Attach struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The driver sends Hold and Committed if its job is elastic. While another
+	// rank holds the job's state, this one is then not ready until Committed.
+	ReportsState  bool `protobuf:"varint,10,opt,name=reports_state,json=reportsState,proto3" json:"reports_state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1622,6 +1683,13 @@ func (x *DriveRequest_Attach) ProtoReflect() protoreflect.Message {
 // Deprecated: Use DriveRequest_Attach.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Attach) Descriptor() ([]byte, []int) {
 	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 0}
+}
+
+func (x *DriveRequest_Attach) GetReportsState() bool {
+	if x != nil {
+		return x.ReportsState
+	}
+	return false
 }
 
 // A Collective has MPI's meaning. Buffers are packed: a driver that has
@@ -2252,6 +2320,161 @@ func (x *DriveRequest_Finish) GetProgress() *StepProgress {
 	return nil
 }
 
+// Evict puts a member of the epoch out of the job for good. It is refused if
+// that is the last holder of any part of the job's state.
+type DriveRequest_Evict struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Reason        string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DriveRequest_Evict) Reset() {
+	*x = DriveRequest_Evict{}
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriveRequest_Evict) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriveRequest_Evict) ProtoMessage() {}
+
+func (x *DriveRequest_Evict) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriveRequest_Evict.ProtoReflect.Descriptor instead.
+func (*DriveRequest_Evict) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 10}
+}
+
+func (x *DriveRequest_Evict) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *DriveRequest_Evict) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+// Hold says that the driver holds the job's state, until it says otherwise in
+// a Reform.
+type DriveRequest_Hold struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The job's number of shards, and those that this driver holds.
+	ShardCount int64   `protobuf:"varint,1,opt,name=shard_count,json=shardCount,proto3" json:"shard_count,omitempty"`
+	Shards     []int64 `protobuf:"varint,2,rep,packed,name=shards,proto3" json:"shards,omitempty"`
+	// The ranks do not all share one checkpoint folder.
+	OwnVolumes    bool `protobuf:"varint,3,opt,name=own_volumes,json=ownVolumes,proto3" json:"own_volumes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DriveRequest_Hold) Reset() {
+	*x = DriveRequest_Hold{}
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriveRequest_Hold) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriveRequest_Hold) ProtoMessage() {}
+
+func (x *DriveRequest_Hold) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriveRequest_Hold.ProtoReflect.Descriptor instead.
+func (*DriveRequest_Hold) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 11}
+}
+
+func (x *DriveRequest_Hold) GetShardCount() int64 {
+	if x != nil {
+		return x.ShardCount
+	}
+	return 0
+}
+
+func (x *DriveRequest_Hold) GetShards() []int64 {
+	if x != nil {
+		return x.Shards
+	}
+	return nil
+}
+
+func (x *DriveRequest_Hold) GetOwnVolumes() bool {
+	if x != nil {
+		return x.OwnVolumes
+	}
+	return false
+}
+
+// Committed says that the driver has committed a step.
+type DriveRequest_Committed struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DriveRequest_Committed) Reset() {
+	*x = DriveRequest_Committed{}
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriveRequest_Committed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriveRequest_Committed) ProtoMessage() {}
+
+func (x *DriveRequest_Committed) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriveRequest_Committed.ProtoReflect.Descriptor instead.
+func (*DriveRequest_Committed) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 12}
+}
+
 // Fail ends the epoch for all ranks, and blames this one.
 type DriveRequest_Fail struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -2264,7 +2487,7 @@ type DriveRequest_Fail struct {
 
 func (x *DriveRequest_Fail) Reset() {
 	*x = DriveRequest_Fail{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2276,7 +2499,7 @@ func (x *DriveRequest_Fail) String() string {
 func (*DriveRequest_Fail) ProtoMessage() {}
 
 func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2289,7 +2512,7 @@ func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Fail.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Fail) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 10}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 13}
 }
 
 func (x *DriveRequest_Fail) GetReason() string {
@@ -2318,7 +2541,7 @@ type DriveRequest_Cancel struct {
 
 func (x *DriveRequest_Cancel) Reset() {
 	*x = DriveRequest_Cancel{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2330,7 +2553,7 @@ func (x *DriveRequest_Cancel) String() string {
 func (*DriveRequest_Cancel) ProtoMessage() {}
 
 func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2343,7 +2566,7 @@ func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Cancel.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Cancel) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 11}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 14}
 }
 
 func (x *DriveRequest_Cancel) GetReason() string {
@@ -2363,7 +2586,7 @@ type DriveRequest_Close struct {
 
 func (x *DriveRequest_Close) Reset() {
 	*x = DriveRequest_Close{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2375,7 +2598,7 @@ func (x *DriveRequest_Close) String() string {
 func (*DriveRequest_Close) ProtoMessage() {}
 
 func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2388,7 +2611,7 @@ func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Close.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Close) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 12}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 15}
 }
 
 // Terms is the first message of a session.
@@ -2408,7 +2631,7 @@ type DriveResponse_Terms struct {
 
 func (x *DriveResponse_Terms) Reset() {
 	*x = DriveResponse_Terms{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2420,7 +2643,7 @@ func (x *DriveResponse_Terms) String() string {
 func (*DriveResponse_Terms) ProtoMessage() {}
 
 func (x *DriveResponse_Terms) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2481,7 +2704,7 @@ type DriveResponse_Result struct {
 
 func (x *DriveResponse_Result) Reset() {
 	*x = DriveResponse_Result{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2493,7 +2716,7 @@ func (x *DriveResponse_Result) String() string {
 func (*DriveResponse_Result) ProtoMessage() {}
 
 func (x *DriveResponse_Result) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2571,7 +2794,7 @@ type DriveResponse_Communicator struct {
 
 func (x *DriveResponse_Communicator) Reset() {
 	*x = DriveResponse_Communicator{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2583,7 +2806,7 @@ func (x *DriveResponse_Communicator) String() string {
 func (*DriveResponse_Communicator) ProtoMessage() {}
 
 func (x *DriveResponse_Communicator) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2666,7 +2889,7 @@ type DriveResponse_Peer struct {
 
 func (x *DriveResponse_Peer) Reset() {
 	*x = DriveResponse_Peer{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2678,7 +2901,7 @@ func (x *DriveResponse_Peer) String() string {
 func (*DriveResponse_Peer) ProtoMessage() {}
 
 func (x *DriveResponse_Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2719,7 +2942,7 @@ var File_rankmesh_v1_collective_proto protoreflect.FileDescriptor
 
 const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\n" +
-	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\x94\x0f\n" +
+	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\x91\x12\n" +
 	"\fDriveRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\fcommunicator\x18\x02 \x01(\x04R\fcommunicator\x12:\n" +
@@ -2735,9 +2958,14 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x04fail\x18\n" +
 	" \x01(\v2\x1e.rankmesh.v1.DriveRequest.FailH\x00R\x04fail\x12:\n" +
 	"\x06cancel\x18\v \x01(\v2 .rankmesh.v1.DriveRequest.CancelH\x00R\x06cancel\x127\n" +
-	"\x05close\x18\f \x01(\v2\x1f.rankmesh.v1.DriveRequest.CloseH\x00R\x05close\x12\x12\n" +
-	"\x04data\x18\x0f \x01(\fR\x04data\x1a\b\n" +
-	"\x06Attach\x1a\xcf\x02\n" +
+	"\x05close\x18\f \x01(\v2\x1f.rankmesh.v1.DriveRequest.CloseH\x00R\x05close\x127\n" +
+	"\x05evict\x18\x14 \x01(\v2\x1f.rankmesh.v1.DriveRequest.EvictH\x00R\x05evict\x124\n" +
+	"\x04hold\x18\x15 \x01(\v2\x1e.rankmesh.v1.DriveRequest.HoldH\x00R\x04hold\x12C\n" +
+	"\tcommitted\x18\x16 \x01(\v2#.rankmesh.v1.DriveRequest.CommittedH\x00R\tcommitted\x12\x12\n" +
+	"\x04data\x18\x0f \x01(\fR\x04data\x1a-\n" +
+	"\x06Attach\x12#\n" +
+	"\rreports_state\x18\n" +
+	" \x01(\bR\freportsState\x1a\xcf\x02\n" +
 	"\n" +
 	"Collective\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.rankmesh.v1.CollectiveKindR\x04kind\x12,\n" +
@@ -2781,19 +3009,31 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x06Reform\x125\n" +
 	"\bprogress\x18\x01 \x01(\v2\x19.rankmesh.v1.StepProgressR\bprogress\x1a?\n" +
 	"\x06Finish\x125\n" +
-	"\bprogress\x18\x01 \x01(\v2\x19.rankmesh.v1.StepProgressR\bprogress\x1a2\n" +
+	"\bprogress\x18\x01 \x01(\v2\x19.rankmesh.v1.StepProgressR\bprogress\x1a3\n" +
+	"\x05Evict\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x1a`\n" +
+	"\x04Hold\x12\x1f\n" +
+	"\vshard_count\x18\x01 \x01(\x03R\n" +
+	"shardCount\x12\x16\n" +
+	"\x06shards\x18\x02 \x03(\x03R\x06shards\x12\x1f\n" +
+	"\vown_volumes\x18\x03 \x01(\bR\n" +
+	"ownVolumes\x1a\v\n" +
+	"\tCommitted\x1a2\n" +
 	"\x04Fail\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x12\n" +
 	"\x04lost\x18\x02 \x01(\bR\x04lost\x1a \n" +
 	"\x06Cancel\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x1a\a\n" +
 	"\x05CloseB\x06\n" +
-	"\x04call\"\xe8\a\n" +
+	"\x04call\"\x82\b\n" +
 	"\rDriveResponse\x128\n" +
 	"\x05terms\x18\x01 \x01(\v2 .rankmesh.v1.DriveResponse.TermsH\x00R\x05terms\x12;\n" +
 	"\x06result\x18\x02 \x01(\v2!.rankmesh.v1.DriveResponse.ResultH\x00R\x06result\x12\x16\n" +
 	"\x06wanted\x18\x03 \x01(\bR\x06wanted\x12\x16\n" +
-	"\x06failed\x18\x04 \x01(\bR\x06failed\x12\x12\n" +
+	"\x06failed\x18\x04 \x01(\bR\x06failed\x12\x18\n" +
+	"\aevicted\x18\n" +
+	" \x01(\bR\aevicted\x12\x12\n" +
 	"\x04data\x18\x0f \x01(\fR\x04data\x1a\xa5\x01\n" +
 	"\x05Terms\x12,\n" +
 	"\x12failure_timeout_ms\x18\x01 \x01(\rR\x10failureTimeoutMs\x12!\n" +
@@ -2944,7 +3184,7 @@ func file_rankmesh_v1_collective_proto_rawDescGZIP() []byte {
 }
 
 var file_rankmesh_v1_collective_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_rankmesh_v1_collective_proto_goTypes = []any{
 	(CollectiveKind)(0),                // 0: rankmesh.v1.CollectiveKind
 	(Failure_Reason)(0),                // 1: rankmesh.v1.Failure.Reason
@@ -2976,14 +3216,17 @@ var file_rankmesh_v1_collective_proto_goTypes = []any{
 	(*DriveRequest_SubGrid)(nil),       // 27: rankmesh.v1.DriveRequest.SubGrid
 	(*DriveRequest_Reform)(nil),        // 28: rankmesh.v1.DriveRequest.Reform
 	(*DriveRequest_Finish)(nil),        // 29: rankmesh.v1.DriveRequest.Finish
-	(*DriveRequest_Fail)(nil),          // 30: rankmesh.v1.DriveRequest.Fail
-	(*DriveRequest_Cancel)(nil),        // 31: rankmesh.v1.DriveRequest.Cancel
-	(*DriveRequest_Close)(nil),         // 32: rankmesh.v1.DriveRequest.Close
-	(*DriveResponse_Terms)(nil),        // 33: rankmesh.v1.DriveResponse.Terms
-	(*DriveResponse_Result)(nil),       // 34: rankmesh.v1.DriveResponse.Result
-	(*DriveResponse_Communicator)(nil), // 35: rankmesh.v1.DriveResponse.Communicator
-	(*DriveResponse_Peer)(nil),         // 36: rankmesh.v1.DriveResponse.Peer
-	(*wrapperspb.Int32Value)(nil),      // 37: google.protobuf.Int32Value
+	(*DriveRequest_Evict)(nil),         // 30: rankmesh.v1.DriveRequest.Evict
+	(*DriveRequest_Hold)(nil),          // 31: rankmesh.v1.DriveRequest.Hold
+	(*DriveRequest_Committed)(nil),     // 32: rankmesh.v1.DriveRequest.Committed
+	(*DriveRequest_Fail)(nil),          // 33: rankmesh.v1.DriveRequest.Fail
+	(*DriveRequest_Cancel)(nil),        // 34: rankmesh.v1.DriveRequest.Cancel
+	(*DriveRequest_Close)(nil),         // 35: rankmesh.v1.DriveRequest.Close
+	(*DriveResponse_Terms)(nil),        // 36: rankmesh.v1.DriveResponse.Terms
+	(*DriveResponse_Result)(nil),       // 37: rankmesh.v1.DriveResponse.Result
+	(*DriveResponse_Communicator)(nil), // 38: rankmesh.v1.DriveResponse.Communicator
+	(*DriveResponse_Peer)(nil),         // 39: rankmesh.v1.DriveResponse.Peer
+	(*wrapperspb.Int32Value)(nil),      // 40: google.protobuf.Int32Value
 }
 var file_rankmesh_v1_collective_proto_depIdxs = []int32{
 	20, // 0: rankmesh.v1.DriveRequest.attach:type_name -> rankmesh.v1.DriveRequest.Attach
@@ -2993,55 +3236,58 @@ var file_rankmesh_v1_collective_proto_depIdxs = []int32{
 	24, // 4: rankmesh.v1.DriveRequest.derive:type_name -> rankmesh.v1.DriveRequest.Derive
 	28, // 5: rankmesh.v1.DriveRequest.reform:type_name -> rankmesh.v1.DriveRequest.Reform
 	29, // 6: rankmesh.v1.DriveRequest.finish:type_name -> rankmesh.v1.DriveRequest.Finish
-	30, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
-	31, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
-	32, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
-	33, // 10: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
-	34, // 11: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
-	1,  // 12: rankmesh.v1.Failure.reason:type_name -> rankmesh.v1.Failure.Reason
-	37, // 13: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
-	10, // 14: rankmesh.v1.AllreduceResponse.place:type_name -> rankmesh.v1.Place
-	10, // 15: rankmesh.v1.AllgatherResponse.place:type_name -> rankmesh.v1.Place
-	11, // 16: rankmesh.v1.AlltoallvRequest.blocks:type_name -> rankmesh.v1.Block
-	10, // 17: rankmesh.v1.AlltoallvResponse.place:type_name -> rankmesh.v1.Place
-	11, // 18: rankmesh.v1.AlltoallvResponse.blocks:type_name -> rankmesh.v1.Block
-	11, // 19: rankmesh.v1.NeighborAlltoallRequest.blocks:type_name -> rankmesh.v1.Block
-	5,  // 20: rankmesh.v1.NeighborAlltoallRequest.grid:type_name -> rankmesh.v1.Grid
-	6,  // 21: rankmesh.v1.NeighborAlltoallRequest.graph:type_name -> rankmesh.v1.Graph
-	10, // 22: rankmesh.v1.NeighborAlltoallResponse.place:type_name -> rankmesh.v1.Place
-	11, // 23: rankmesh.v1.NeighborAlltoallResponse.blocks:type_name -> rankmesh.v1.Block
-	0,  // 24: rankmesh.v1.DriveRequest.Collective.kind:type_name -> rankmesh.v1.CollectiveKind
-	4,  // 25: rankmesh.v1.DriveRequest.Collective.type:type_name -> rankmesh.v1.ElementType
-	4,  // 26: rankmesh.v1.DriveRequest.Send.type:type_name -> rankmesh.v1.ElementType
-	4,  // 27: rankmesh.v1.DriveRequest.Receive.type:type_name -> rankmesh.v1.ElementType
-	26, // 28: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
-	5,  // 29: rankmesh.v1.DriveRequest.Derive.cart:type_name -> rankmesh.v1.Grid
-	27, // 30: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
-	6,  // 31: rankmesh.v1.DriveRequest.Derive.graph:type_name -> rankmesh.v1.Graph
-	25, // 32: rankmesh.v1.DriveRequest.Derive.group:type_name -> rankmesh.v1.DriveRequest.Group
-	7,  // 33: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
-	7,  // 34: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
-	9,  // 35: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
-	35, // 36: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
-	36, // 37: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
-	5,  // 38: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
-	6,  // 39: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
-	8,  // 40: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
-	2,  // 41: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
-	12, // 42: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
-	14, // 43: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
-	16, // 44: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
-	18, // 45: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
-	3,  // 46: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
-	13, // 47: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
-	15, // 48: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
-	17, // 49: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
-	19, // 50: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
-	46, // [46:51] is the sub-list for method output_type
-	41, // [41:46] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	33, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
+	34, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
+	35, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
+	30, // 10: rankmesh.v1.DriveRequest.evict:type_name -> rankmesh.v1.DriveRequest.Evict
+	31, // 11: rankmesh.v1.DriveRequest.hold:type_name -> rankmesh.v1.DriveRequest.Hold
+	32, // 12: rankmesh.v1.DriveRequest.committed:type_name -> rankmesh.v1.DriveRequest.Committed
+	36, // 13: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
+	37, // 14: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
+	1,  // 15: rankmesh.v1.Failure.reason:type_name -> rankmesh.v1.Failure.Reason
+	40, // 16: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
+	10, // 17: rankmesh.v1.AllreduceResponse.place:type_name -> rankmesh.v1.Place
+	10, // 18: rankmesh.v1.AllgatherResponse.place:type_name -> rankmesh.v1.Place
+	11, // 19: rankmesh.v1.AlltoallvRequest.blocks:type_name -> rankmesh.v1.Block
+	10, // 20: rankmesh.v1.AlltoallvResponse.place:type_name -> rankmesh.v1.Place
+	11, // 21: rankmesh.v1.AlltoallvResponse.blocks:type_name -> rankmesh.v1.Block
+	11, // 22: rankmesh.v1.NeighborAlltoallRequest.blocks:type_name -> rankmesh.v1.Block
+	5,  // 23: rankmesh.v1.NeighborAlltoallRequest.grid:type_name -> rankmesh.v1.Grid
+	6,  // 24: rankmesh.v1.NeighborAlltoallRequest.graph:type_name -> rankmesh.v1.Graph
+	10, // 25: rankmesh.v1.NeighborAlltoallResponse.place:type_name -> rankmesh.v1.Place
+	11, // 26: rankmesh.v1.NeighborAlltoallResponse.blocks:type_name -> rankmesh.v1.Block
+	0,  // 27: rankmesh.v1.DriveRequest.Collective.kind:type_name -> rankmesh.v1.CollectiveKind
+	4,  // 28: rankmesh.v1.DriveRequest.Collective.type:type_name -> rankmesh.v1.ElementType
+	4,  // 29: rankmesh.v1.DriveRequest.Send.type:type_name -> rankmesh.v1.ElementType
+	4,  // 30: rankmesh.v1.DriveRequest.Receive.type:type_name -> rankmesh.v1.ElementType
+	26, // 31: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
+	5,  // 32: rankmesh.v1.DriveRequest.Derive.cart:type_name -> rankmesh.v1.Grid
+	27, // 33: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
+	6,  // 34: rankmesh.v1.DriveRequest.Derive.graph:type_name -> rankmesh.v1.Graph
+	25, // 35: rankmesh.v1.DriveRequest.Derive.group:type_name -> rankmesh.v1.DriveRequest.Group
+	7,  // 36: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
+	7,  // 37: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
+	9,  // 38: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
+	38, // 39: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
+	39, // 40: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
+	5,  // 41: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
+	6,  // 42: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
+	8,  // 43: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
+	2,  // 44: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
+	12, // 45: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
+	14, // 46: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
+	16, // 47: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
+	18, // 48: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
+	3,  // 49: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
+	13, // 50: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
+	15, // 51: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
+	17, // 52: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
+	19, // 53: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
+	49, // [49:54] is the sub-list for method output_type
+	44, // [44:49] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_collective_proto_init() }
@@ -3060,6 +3306,9 @@ func file_rankmesh_v1_collective_proto_init() {
 		(*DriveRequest_Fail_)(nil),
 		(*DriveRequest_Cancel_)(nil),
 		(*DriveRequest_Close_)(nil),
+		(*DriveRequest_Evict_)(nil),
+		(*DriveRequest_Hold_)(nil),
+		(*DriveRequest_Committed_)(nil),
 	}
 	file_rankmesh_v1_collective_proto_msgTypes[1].OneofWrappers = []any{
 		(*DriveResponse_Terms_)(nil),
@@ -3082,7 +3331,7 @@ func file_rankmesh_v1_collective_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_rankmesh_v1_collective_proto_rawDesc), len(file_rankmesh_v1_collective_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   35,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

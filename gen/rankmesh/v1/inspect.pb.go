@@ -369,7 +369,8 @@ type GetStatusResponse struct {
 	Rank  *int32                 `protobuf:"varint,3,opt,name=rank,proto3,oneof" json:"rank,omitempty"`
 	Name  string                 `protobuf:"bytes,4,opt,name=name,proto3" json:"name,omitempty"`
 	Size  int32                  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
-	// "joining", "running", "failed", "reforming" or "closed".
+	// "joining", "running", "failed", "reforming", "spare", "evicted", "finished"
+	// or "closed".
 	State string `protobuf:"bytes,6,opt,name=state,proto3" json:"state,omitempty"`
 	// Why the epoch failed, if it has.
 	Failure string `protobuf:"bytes,7,opt,name=failure,proto3" json:"failure,omitempty"`

@@ -35,9 +35,9 @@ func CheckLimits(r *pb.DriveRequest, bufferBytes uint64) error {
 	}
 	c, d := r.GetCollective(), r.GetDerive()
 	longest := max(len(c.GetSendCounts()), len(c.GetReceiveCounts()), len(d.GetCart().GetDims()), len(d.GetCart().GetPeriods()),
-		len(d.GetCartSub().GetRemain()), len(d.GetGraph().GetSources()), len(d.GetGraph().GetDestinations()))
+		len(d.GetCartSub().GetRemain()), len(d.GetGraph().GetSources()), len(d.GetGraph().GetDestinations()), len(r.GetHold().GetShards()))
 	if longest > maxListLength {
-		return fault.New(ErrLimit, "a list of counts, dimensions or neighbors has %d entries; the limit is %d", longest, maxListLength)
+		return fault.New(ErrLimit, "a list of counts, dimensions, neighbors or shards has %d entries; the limit is %d", longest, maxListLength)
 	}
 	return nil
 }

@@ -31,7 +31,7 @@ type Session struct {
 	watchdog Watchdog
 	tasks    sync.WaitGroup
 
-	wanted, failed, closing atomic.Bool
+	wanted, failed, evicted, closing atomic.Bool
 
 	mu        sync.Mutex
 	lastID    uint64
@@ -95,6 +95,9 @@ func (s *Session) Close() {
 
 // Wanted reports whether the rank has said that the epoch should end.
 func (s *Session) Wanted() bool { return s.wanted.Load() }
+
+// Evicted reports whether the rank has said that it was evicted by name.
+func (s *Session) Evicted() bool { return s.evicted.Load() }
 
 // Failed reports whether the epoch is known to have failed.
 func (s *Session) Failed() bool { return s.failed.Load() }
@@ -185,6 +188,7 @@ func (s *Session) receive() error {
 		if c == nil {
 			s.wanted.Store(in.Message.GetWanted())
 			s.failed.Store(in.Message.GetFailed())
+			s.evicted.Store(in.Message.GetEvicted())
 			result := in.Message.GetResult()
 			if result == nil {
 				continue

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/backend"
@@ -21,6 +22,7 @@ type comm struct {
 	topology  *colls.Topology
 	checker   drive.Checker
 	worldRank int
+	committed atomic.Bool // the served rank has been told of a step in this epoch
 }
 
 func (d *driver) newComm(described *pb.DriveResponse_Communicator) (*comm, error) {

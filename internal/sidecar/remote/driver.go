@@ -44,7 +44,7 @@ func Attach(ctx context.Context, config Config) (backend.Comm, error) {
 		return nil, err
 	}
 	v := &driver{config: config, session: session}
-	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Attach_{Attach: new(pb.DriveRequest_Attach)}}}
+	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Attach_{Attach: &pb.DriveRequest_Attach{ReportsState: true}}}}
 	var world *comm
 	if err = session.Do(ctx, c); err == nil {
 		world, err = v.enter(c.Result.GetCommunicator())
@@ -79,7 +79,7 @@ func (r *comm) Reform(ctx context.Context, progress membership.Progress) (backen
 	case err == nil:
 		world, err = r.enter(c.Result.GetCommunicator())
 	case !r.sessionLost():
-	case r.evicted.Swap(true):
+	case r.evicted.Swap(true) && !r.session.Evicted():
 		return r.redial(ctx)
 	default:
 		err = r.eviction()
@@ -99,6 +99,9 @@ func (r *comm) sessionLost() bool {
 func (r *comm) eviction() error {
 	err := r.session.Lost()
 	err.Class, err.Detail = fault.ErrEvicted, err.Detail+"; call Reform again to return as a newcomer"
+	if r.session.Evicted() {
+		err.Detail = "this program's served rank was evicted by name; this process cannot rejoin, but a new one can"
+	}
 	return err
 }
 

@@ -2,11 +2,13 @@ package service
 
 import (
 	"context"
+	"slices"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
@@ -17,6 +19,7 @@ func (n *session) begin(c *call) (wait func() error) {
 		n.mu.Lock()
 		n.attached = true
 		n.mu.Unlock()
+		n.rank.SetReportsState(r.Attach.GetReportsState())
 		n.manager.arrive()
 		return func() error { return n.attach(c) }
 	case *pb.DriveRequest_Collective_:
@@ -35,6 +38,15 @@ func (n *session) begin(c *call) (wait func() error) {
 		return func() error { return n.reform(c, r.Reform) }
 	case *pb.DriveRequest_Finish_:
 		return func() error { return c.comm.Finish(c.ctx, drive.Progress(r.Finish.GetProgress())) }
+	case *pb.DriveRequest_Evict_:
+		return func() error {
+			return c.comm.Evict(c.ctx, brief(r.Evict.GetName(), ""), brief(r.Evict.GetReason(), "by another rank"))
+		}
+	case *pb.DriveRequest_Hold_:
+		return outcome(hold(c.comm, r.Hold))
+	case *pb.DriveRequest_Committed_:
+		c.comm.Committed()
+		return outcome(nil)
 	case *pb.DriveRequest_Fail_:
 		class := fault.ErrAborted
 		if r.Fail.GetLost() {
@@ -58,6 +70,15 @@ func (n *session) begin(c *call) (wait func() error) {
 }
 
 var errUnknownCall = fault.Invalid("the request names no call that this rank knows; upgrade the rank")
+
+func hold(world backend.Comm, r *pb.DriveRequest_Hold) error {
+	count, shards := drive.Int(r.GetShardCount()), drive.Ints[int](r.GetShards())
+	if len(shards) > count || slices.ContainsFunc(shards, func(s int) bool { return s < 0 || s >= count }) {
+		return fault.Invalid("Hold lists %d of %d shards; number them from 0, and list each once", len(shards), count)
+	}
+	world.Hold(membership.Holding{ShardCount: count, Shards: shards, OwnVolumes: r.GetOwnVolumes()})
+	return nil
+}
 
 func outcome(err error) func() error { return func() error { return err } }
 

@@ -67,7 +67,7 @@ func (m *manager) run(ctx context.Context) error {
 func (m *manager) reform(ctx context.Context, world backend.LocalComm) (backend.LocalComm, error) {
 	vacant := membership.Progress{Vacant: true} // even if the next driver already waits
 	next, err := backend.Local(world.Reform(ctx, vacant))
-	if errors.Is(err, fault.ErrEvicted) { // twice means that a namesake has taken over
+	if errors.Is(err, fault.ErrEvicted) { // twice means that the eviction is final
 		return backend.Local(world.Reform(ctx, vacant))
 	}
 	return next, err
@@ -133,6 +133,7 @@ func (m *manager) arrive() {
 // epoch may still open with this rank in it, and must then be aborted.
 func (m *manager) depart(waiting bool) {
 	m.rank.SetIdle(true)
+	m.rank.SetReportsState(true) // until the next driver says otherwise
 	if waiting {
 		select {
 		case m.abandoned <- struct{}{}:

@@ -155,6 +155,7 @@ func (n *session) epochFlags() (wanted, failed bool) {
 // send needs the lock on sending. It drops errors, since read reports a broken stream.
 func (n *session) send(m *pb.DriveResponse) {
 	m.Wanted, m.Failed = n.epochFlags()
+	m.Evicted = n.rank.Evicted() != nil
 	_ = n.stream.SendMsg(m)
 }
 

@@ -204,6 +204,9 @@ func (h *Host) SetReady(ready bool) {
 	h.health.SetServingStatus(Readiness, status)
 }
 
+// FailLiveness makes all probes fail for good, so that the process is replaced.
+func (h *Host) FailLiveness() { h.health.Shutdown() }
+
 // DialCredentials returns the credentials for dialling other ranks.
 func (h *Host) DialCredentials() credentials.TransportCredentials {
 	if h.opts.TLS == nil {

@@ -44,7 +44,11 @@ func (r *Report) Diagnose() (sentence string, stuck bool) {
 	case running < len(members):
 		return fmt.Sprintf("%d of %d ranks are known to be running, and none of them is held up", running, len(members)), false
 	}
-	return count(running, "rank is", "ranks are") + " running, and no call is held up", false
+	sentence = count(running, "rank is", "ranks are") + " running, and no call is held up"
+	if spares := r.where(func(k *Rank) bool { return k.State() == "spare" }); len(spares) > 0 {
+		sentence += "; " + count(len(spares), "spare waits", "spares wait")
+	}
+	return sentence, false
 }
 
 // Running counts the members that answer as running in the report's epoch.

@@ -34,6 +34,10 @@ func (s Client) FromEtcd(ctx context.Context, cfg membership.Config) (*Report, e
 			if snapshot.Epoch.Members[i].Incarnation == m.Incarnation {
 				continue
 			}
+			if r.Finished { // its replacement idles in its place
+				r.Ranks[i].Node, r.Ranks[i].Address = m.Node, m.Addr
+				continue
+			}
 			r.Ranks[i].Error = "a new process has taken its name"
 		}
 		add(-1, m)

@@ -1,0 +1,162 @@
+package membership
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
+
+func (p *process) becomesSpare() {
+	p.job.Helper()
+	p.job.eventually(p.self.Name+" as a spare", func() bool { s := p.Standing(); return s.Spare && s.Ready })
+}
+
+// The leases last an hour, so the spare cannot be waiting for one.
+func TestSpareTakesOverAtOnce(t *testing.T) {
+	onBothStores(t, 3, 0, func(j *job) {
+		j.base.MaxSize, j.base.ReportsState = 2, true
+		all := j.start("b", "c")
+		all[0].hold(Holding{})
+		first, second := j.open("a"), j.open("d")
+		joined, later := first.join(), second.join()
+		first.becomesSpare()
+		second.becomesSpare()
+		if all[0].Wanted() || j.describe().Waiting != "" {
+			j.Error("spares disturb the job")
+		}
+		j.agree(2, "b c", all[0].report(withProgress), all[1].report(withProgress))
+		all[1].halt(Gone)
+		j.agree(3, "a b", joined, all[0].report(withProgress))
+
+		// One newcomer raises the maximum for all.
+		bigger := j.open("e", func(c *Config) { c.Size, c.MinSize, c.MaxSize = 4, 2, 4 }).join()
+		j.eventually("Wanted", first.Wanted)
+		j.agree(4, "a b d e", bigger, later, first.reform(), all[0].reform())
+	})
+}
+
+func TestEpochsAreMultiplesAndKeepHolders(t *testing.T) {
+	onBothStores(t, 4, 2, func(j *job) {
+		j.base.SizeMultiple = 2
+		all := j.start("a", "b", "c", "d")
+		all[1].halt(Gone)
+		demoted := all[0].reform()
+		j.agree(2, "c d", all[2].report(withProgress), all[3].report(withProgress))
+		all[0].becomesSpare()
+		if all[2].Wanted() {
+			j.Error("an odd rank disturbs the job")
+		}
+		j.fails(j.open("x", func(c *Config) { c.SizeMultiple = 4 }).join(), fault.ErrMismatch, "RANKMESH_SIZE_MULTIPLE 4", "has 2")
+		joined := j.open("e").join()
+		j.eventually("Wanted", all[2].Wanted)
+		j.agree(3, "a c d e", demoted, joined, all[2].reform(), all[3].reform())
+	})
+}
+
+func TestSparesLeaveEveryShardHeld(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, 4, 2, "")
+	j.base.SizeMultiple = 2
+	all := j.start("a", "b", "c", "d")
+	for i, shards := range [][]int{{0}, {0, 1}, {1, 2}} {
+		all[i].hold(Holding{ShardCount: 3, Shards: shards})
+	}
+	all[3].halt(Gone)
+	demoted := all[1].report(withProgress)
+	j.agree(2, "a c", all[0].report(withProgress), all[2].report(withProgress))
+	d := j.open("d")
+	joined := d.join()
+	j.eventually("Wanted", all[0].Wanted)
+	j.agree(3, "a b c d", demoted, joined, all[0].report(withProgress), all[2].report(withProgress))
+
+	var calls []*call
+	for i := range 3 {
+		all[i].Hold(Holding{ShardCount: 3, Shards: []int{i}})
+		calls = append(calls, all[i].report(withProgress))
+	}
+	d.halt(Gone)
+	j.waitsFor("do not hold every shard")
+	j.agree(4, "a b c e", append(calls, j.open("e").join())...)
+}
+
+// A spare coordinates for as long as it waits, so it must drop whom a member would.
+func TestSpareDropsAMemberThatIsCutOffFromEtcd(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, 2, 2, "")
+	j.base.MaxSize, j.base.FailureTimeout = 2, 50*time.Millisecond
+	all, spare := j.start("a", "b"), j.open("c")
+	joined := spare.join()
+	spare.becomesSpare()
+	j.base.Memory.Disconnect("b")
+	j.agree(2, "a c", joined, all[0].reform())
+}
+
+func TestAlgorithmsMustAgreeAmongThoseWhoStateThem(t *testing.T) {
+	onBothStores(t, 1, 1, func(j *job) {
+		j.base.Algorithms = "allreduce=ring"
+		old := j.open("old").asFirstRelease()
+		j.agree(1, "old", old.join())
+		a := j.open("a")
+		joined := a.join()
+		j.eventually("Wanted", old.Wanted)
+		other := func(c *Config) { c.Algorithms = "default" }
+		j.fails(j.open("x", other).join(), fault.ErrMismatch, "RANKMESH_ALGORITHMS", `"default"`, `"allreduce=ring"`)
+		j.agree(2, "a old", joined, old.reform())
+
+		joined = j.open("older").asFirstRelease().join()
+		j.eventually("Wanted", old.Wanted)
+		j.agree(3, "a old older", joined, a.reform(), old.reform())
+		j.fails(j.open("b", other).join(), fault.ErrMismatch, "RANKMESH_ALGORITHMS")
+	})
+}
+
+func TestStartWait(t *testing.T) {
+	onBothStores(t, 4, 2, func(j *job) {
+		j.base.StartWait = time.Millisecond
+		a := j.open("a")
+		first := a.join()
+		j.waitsFor("1 of 4")
+		b := j.open("b")
+		j.agree(1, "a b", first, b.join())
+		if !j.logged("an absent rank may have a newer one") {
+			j.Error("the run started short without a word")
+		}
+
+		// They leave in good order, each with a checkpoint on a volume of its own.
+		a.hold(Holding{OwnVolumes: true})
+		j.eventually("the record's change", func() bool { h, _ := b.conn.head(); return h.record.OwnVolumes })
+		j.eventually("the record's change", func() bool { h, _ := a.conn.head(); return h.record.OwnVolumes })
+		a.leave()
+		b.leave()
+		c, d := j.open("c").join(), j.open("d").join()
+		j.waitsFor(`needs one of "a", "b"`)
+		j.agree(1, "b c d", j.open("b").join(), c, d)
+	})
+}
+
+func TestStartWaitAndHolderWaitRunOut(t *testing.T) {
+	self, holder := Member{Name: "a", Incarnation: 1}, Member{Name: "holder", Incarnation: 2}
+	began := time.Unix(1e9, 0)
+	for _, c := range []struct {
+		record *record
+		size   int
+		wait   time.Duration
+		status string
+	}{
+		{nil, 2, 5 * time.Minute, "1 of 2 are present"},
+		{&record{Members: []recordedMember{{Member: holder, HasState: true}}, terms: terms{Size: 1}}, 1, time.Minute, `no other rank has: "holder"`},
+	} {
+		v := view{
+			self: self, record: c.record, entries: map[string]entry{"a": {Member: self, terms: terms{Size: c.size, MinSize: 1}, Joining: true}},
+			probes: map[uint64]probe{2: {answered: true, since: began}}, since: began, now: began.Add(c.wait - time.Second), startWait: 5 * time.Minute,
+		}
+		if d := decide(v); d.next != nil || !strings.Contains(d.status, c.status) {
+			t.Errorf("just before %v: %+v", c.wait, d)
+		}
+		if v.now = began.Add(c.wait); decide(v).next == nil {
+			t.Errorf("it still waits after %v", c.wait)
+		}
+	}
+}

@@ -1,0 +1,92 @@
+package server
+
+import (
+	"context"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/membership"
+)
+
+// followStanding applies each change of the rank's standing until it closes.
+func (r *localRank) followStanding() {
+	for {
+		select {
+		case <-r.session.Changed():
+			r.applyStanding()
+		case <-r.ctx.Done():
+			return
+		}
+	}
+}
+
+// applyStanding updates the health service, and ends an epoch that has a member
+// which was evicted by name. Every rank does that for itself, since the member
+// may be frozen.
+func (r *localRank) applyStanding() {
+	if r.session == nil {
+		return
+	}
+	r.applying.Lock()
+	defer r.applying.Unlock()
+	if r.ctx.Err() != nil {
+		return
+	}
+	s := r.session.Standing()
+	r.host.SetReady(s.Ready)
+	if s.Evicted != nil && r.evicted.CompareAndSwap(nil, &s.Evicted) {
+		r.host.FailLiveness()
+		r.cfg.Logger.Error("this rank was evicted, and its liveness probe fails from now on", "error", s.Evicted)
+	}
+	e := r.current.Load()
+	if e == nil || len(s.Bans) == 0 {
+		return
+	}
+	for rank, m := range e.Members {
+		if reason, banned := s.Bans[m.Incarnation]; banned {
+			_ = e.mesh.Fail(fault.ErrPeerLost, rank, "%s was evicted: %s", e.mesh.Who(rank), reason) // calls will return it
+		}
+	}
+}
+
+// Evicted returns the error of all calls once the rank has been evicted by name.
+func (r *localRank) Evicted() error {
+	if err := r.evicted.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// SetReportsState implements backend.Rank.
+func (r *localRank) SetReportsState(reports bool) {
+	if r.session != nil {
+		r.session.SetReportsState(reports)
+	}
+}
+
+// Evict implements backend.Comm.
+func (c *comm) Evict(ctx context.Context, name, reason string) error {
+	r := c.epoch.rank
+	switch {
+	case r.session == nil:
+		return fault.Invalid("a world of one has no rank to evict")
+	case r.ctx.Err() != nil:
+		return errRankClosed
+	case r.current.Load() != c.epoch:
+		return fault.New(fault.ErrAborted, "rank %q was not evicted, since the epoch is over", name)
+	}
+	return r.session.Evict(ctx, name, reason)
+}
+
+// Hold implements backend.Comm.
+func (c *comm) Hold(h membership.Holding) {
+	if s := c.epoch.rank.session; s != nil {
+		s.Hold(h)
+	}
+}
+
+// Committed implements backend.Comm.
+func (c *comm) Committed() {
+	if s := c.epoch.rank.session; s != nil {
+		s.Committed()
+	}
+}

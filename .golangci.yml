@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [system, long, cluster]
+  build-tags: [system, long, cluster, released]
   timeout: 8m
 
 linters:

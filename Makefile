@@ -35,6 +35,9 @@ test-system: tools ## run the tests that need root and other programs
 test-long: tools ## run the tests that take minutes
 	tools/test-tagged system,long -timeout 60m
 
+test-released: ## test today's ranks, programs and files with those of the last release (needs git's history)
+	go test -count=1 -tags released ./e2e/released
+
 test-modules: ## test the nested modules
 	for module in $(filter-out ./,$(MODULES)); do go test -C $$module ./...; done
 
@@ -43,7 +46,7 @@ test-neon: ## test the NEON kernels under qemu-user
 
 vet: ## run go vet on all code
 	go vet ./...
-	for module in $(MODULES); do go vet -C $$module -tags system,long,cluster ./...; done
+	for module in $(MODULES); do go vet -C $$module -tags system,long,cluster,released ./...; done
 
 lint: tools ## lint the Go, protobuf, Python and shell code, and check the imports' direction
 	for module in $(MODULES); do (cd $$module && golangci-lint run --allow-parallel-runners); done

@@ -27,25 +27,46 @@ type Programs struct {
 
 // Build builds packages, which are named from the module's root, into a temporary directory.
 func Build(ctx context.Context, packages ...string) (*Programs, error) {
-	root, err := exec.CommandContext(ctx, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/rankmesh/rankmesh").Output()
-	if err != nil {
-		return nil, fmt.Errorf("run this inside a checkout of rankmesh, with go on PATH: %w", err)
-	}
 	dir, err := os.MkdirTemp("", "rankmesh-testbed-")
 	if err != nil {
 		return nil, err
 	}
+	p, err := BuildIn(ctx, dir, packages...)
+	if err != nil {
+		_ = os.RemoveAll(dir)
+	}
+	return p, err
+}
+
+// BuildIn builds packages into dir, and links again only those that have changed.
+func BuildIn(ctx context.Context, dir string, packages ...string) (*Programs, error) {
+	root, err := exec.CommandContext(ctx, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/rankmesh/rankmesh").Output()
+	if err != nil {
+		return nil, fmt.Errorf("run this inside a checkout of rankmesh, with go on PATH: %w", err)
+	}
+	if dir, err = filepath.Abs(dir); err != nil {
+		return nil, err
+	}
 	p := &Programs{Root: strings.TrimSpace(string(root)), dir: dir}
-	build := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-w", "-o", dir)
-	build.Dir = p.Root
+	return p, p.build(ctx, p.Root, packages)
+}
+
+func (p *Programs) build(ctx context.Context, source string, packages []string) error {
+	argv := []string{"go", "build", "-buildvcs=false", "-ldflags=-w", "-o", p.dir + "/"}
 	for _, pkg := range packages {
-		build.Args = append(build.Args, "./"+pkg)
+		argv = append(argv, "./"+pkg)
 	}
-	if output, err := build.CombinedOutput(); err != nil {
-		p.Remove()
-		return nil, fmt.Errorf("go build: %w\n%s", err, output)
+	return RunIn(ctx, source, argv...)
+}
+
+// RunIn runs a command in a directory. An error has its output.
+func RunIn(ctx context.Context, dir string, argv ...string) error {
+	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
+	cmd.Dir = dir
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%s %s: %w\n%s", argv[0], argv[1], err, output)
 	}
-	return p, nil
+	return nil
 }
 
 // Path returns the file that pkg was built to.

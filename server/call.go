@@ -188,6 +188,7 @@ func (c *comm) report(ctx context.Context, title, waiting string) error {
 	if !errors.As(cmp.Or(e.rank.Evicted(), e.mesh.Err()), &first) {
 		return fmt.Errorf("rankmesh: %s failed", title)
 	}
+	e.recordBlame(first)
 	err := *first
 	err.Call = title
 	if ctx.Err() != nil && errors.Is(first, fault.ErrAborted) {

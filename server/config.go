@@ -70,6 +70,7 @@ type Config struct {
 
 	congestion string // RANKMESH_TCP_CONGESTION
 	linger     bool   // RANKMESH_IDLE
+	blameFile  string // RANKMESH_BLAME_FILE, from `rankmesh run`
 
 	// exchange replaces etcd where another launcher has fixed the ranks.
 	exchange backend.Exchange

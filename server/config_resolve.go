@@ -99,6 +99,7 @@ func (c *Config) read(r *settings.Reader) {
 		name = strings.ToLower(name)
 		return name, wire.CheckCongestion(name)
 	})
+	r.Text(&c.blameFile, "BLAME_FILE", nil)
 	r.Text(&c.Prefix, "PREFIX", settings.Name)
 	r.Text(&c.HealthListen, "HEALTH_LISTEN", settings.Listen)
 	r.Text(&c.MetricsListen, "METRICS_LISTEN", settings.Listen)

@@ -26,6 +26,7 @@ type epoch struct {
 
 	// reported is set once a call has returned the epoch's failure.
 	reported atomic.Bool
+	blamed   sync.Once
 
 	mu     sync.Mutex
 	comms  map[uint64]*comm
@@ -33,6 +34,7 @@ type epoch struct {
 }
 
 func newEpoch(r *localRank, record *membership.Epoch) *epoch {
+	r.clearBlame()
 	e := &epoch{Epoch: record, rank: r, comms: map[uint64]*comm{}}
 	e.mesh = link.New(link.Config{
 		Run: record.Run, Epoch: record.Number, Secret: record.Secret, Members: record.Members, Rank: record.Rank,

@@ -27,8 +27,8 @@ divided among the copies. Signals are passed on. No process or file is left
 behind, even if this command is killed.
 
 A copy that fails ends the job, unless --min or --restart is given. The exit
-status is 0 only if the job succeeded; otherwise it is that of the copy whose
-failure ended the job, or 128 plus the number of the signal that stopped it.`,
+status is 0 only if the job succeeded; otherwise it is that of the copy that
+failed first, or 128 plus the number of the signal that stopped it.`,
 		Example: `  rankmesh run -n 4 -- go run ./examples/ml-allreduce
   rankmesh run -n 4 --min 2 --restart -v -- ./train --steps 5000
   rankmesh run -n 2 --port 7000 -- rankmesh serve`,

@@ -5,6 +5,7 @@ package etcdembed
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/url"
 	"os"
@@ -13,6 +14,7 @@ import (
 
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 	"google.golang.org/grpc"
 )
 
@@ -22,6 +24,9 @@ type Options struct {
 	Dir string
 	// Addr is the ip:port for clients; by default a free port on loopback.
 	Addr string
+	// Fatal, if set, is called where etcd would panic, or exit without a word, as
+	// on a full disk. The calling goroutine then blocks, and so may Start and Close.
+	Fatal func(error)
 
 	_ struct{}
 }
@@ -73,8 +78,25 @@ func configure(o Options) *embed.Config {
 	c.UnsafeNoFsync = true
 	c.TickMs, c.ElectionMs = 10, 100 // it elects itself sooner
 	c.AutoCompactionMode, c.AutoCompactionRetention = embed.CompactorModeRevision, "10000"
-	c.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+	logger := zap.NewNop()
+	if o.Fatal != nil {
+		logger = logger.WithOptions(zap.WithFatalHook(fatalHook(o.Fatal)), zap.WithPanicHook(fatalHook(o.Fatal)))
+	}
+	c.ZapLoggerBuilder = embed.NewZapLoggerBuilder(logger)
 	return c
+}
+
+type fatalHook func(error)
+
+func (f fatalHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field) {
+	err := errors.New(entry.Message)
+	for _, field := range fields {
+		if cause, ok := field.Interface.(error); ok {
+			err = fmt.Errorf("%w: %w", err, cause)
+		}
+	}
+	f(err)
+	select {}
 }
 
 // Endpoint returns the host:port at which clients reach the server.

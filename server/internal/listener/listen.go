@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"strings"
 	"syscall"
 	"time"
 
@@ -24,6 +25,8 @@ func (h *Host) bind(setting, address string, listen func(string) (net.Listener, 
 	}
 	remedy := ""
 	switch {
+	case errors.Is(err, syscall.EADDRINUSE) && strings.HasSuffix(address, ":0"):
+		remedy = "; this machine is out of ports: widen net.ipv4.ip_local_port_range"
 	case errors.Is(err, syscall.EADDRINUSE):
 		remedy = "; stop the program that has it, or choose another"
 	case errors.Is(err, syscall.EADDRNOTAVAIL):

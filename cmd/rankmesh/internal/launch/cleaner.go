@@ -37,11 +37,14 @@ func startCleaner(command []string) (*cleaner, error) {
 		return nil, fmt.Errorf("starting the clean-up process: %w", err)
 	}
 	c := &cleaner{cmd: cmd, pipe: in}
-	if _, err := fmt.Fscanf(out, "%q\n", &c.dir); err != nil {
-		c.close()
+	var failure string
+	if _, err = fmt.Fscanf(out, "%q %q\n", &c.dir, &failure); err == nil && failure == "" {
+		return c, nil
+	}
+	if c.close(); err != nil {
 		return nil, fmt.Errorf("the clean-up process did not start (%v)", cmd.ProcessState)
 	}
-	return c, nil
+	return nil, fmt.Errorf("etcd needs a temporary directory, and cannot have one: %s; set TMPDIR to a writable one", failure)
 }
 
 func (c *cleaner) watch(group int)  { fmt.Fprintf(c.pipe, "+%d\n", group) }
@@ -53,15 +56,16 @@ func (c *cleaner) close() {
 }
 
 // Clean is the cleaner's side. It makes a temporary directory and writes its
-// name to out, then reads lines of "+GROUP" and "-GROUP". When they end it
-// kills the process groups that remain and removes the directory.
+// name, or the error, to out. It then reads lines of "+GROUP" and "-GROUP". When
+// they end it kills the process groups that remain and removes the directory.
 func Clean(in io.Reader, out io.Writer) error {
 	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 	dir, err := os.MkdirTemp("", "rankmesh-run-")
 	if err != nil {
-		return fmt.Errorf("etcd needs a temporary directory; set TMPDIR to a writable one: %w", err)
+		_, err = fmt.Fprintf(out, "%q %q\n", "", err.Error())
+		return err
 	}
-	fmt.Fprintf(out, "%q\n", dir)
+	fmt.Fprintf(out, "%q %q\n", dir, "")
 
 	groups := map[int]bool{}
 	for lines := bufio.NewScanner(in); lines.Scan(); {

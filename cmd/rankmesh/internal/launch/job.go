@@ -10,13 +10,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/etcdembed"
@@ -42,6 +45,8 @@ type Job struct {
 	// Stdin, if not nil, goes to rank 0.
 	Stdin          *os.File
 	Stdout, Stderr io.Writer
+
+	cores int // to divide among the ranks
 }
 
 // An Error says why a job did not succeed.
@@ -55,27 +60,77 @@ func (e *Error) Error() string { return e.Reason }
 // ExitStatus is the status that the launcher should exit with.
 func (e *Error) ExitStatus() int { return e.Status }
 
-// Run runs the job and returns once all its processes have ended.
+// Run runs the job and returns once all its processes have ended. It is meant to
+// be all that the process does: it lowers GOMAXPROCS, and adopts orphans.
 func Run(ctx context.Context, job Job) error {
 	if _, err := exec.LookPath(job.Command[0]); err != nil {
-		return &Error{Status: 127, Reason: fmt.Sprintf(
+		status := 127 // as in a shell
+		if errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EISDIR) {
+			status = 126
+		}
+		return &Error{Status: status, Reason: fmt.Sprintf(
 			"cannot run %q: %v; give a program on PATH, or a path such as ./train", job.Command[0], errors.Unwrap(err))}
 	}
-	signals, release := catchSignals()
-	defer release()
-	cleaner, err := startCleaner(job.Cleaner)
-	if err != nil {
+	if err := checkLimits(job.Size); err != nil {
 		return err
 	}
-	defer cleaner.close()
-	etcd, err := etcdembed.Start(ctx, etcdembed.Options{Dir: cleaner.dir})
+	job.cores = runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), launcherProcs))
+	reserveThreads(ownThreads(job.Size))
+	adoptOrphans()
+	cleaner, err := startCleaner(job.Cleaner)
 	if err != nil {
-		return fmt.Errorf("starting etcd: %w", err)
+		return explain(err)
 	}
-	defer etcd.Close()
+	defer cleaner.close()
+	signals, release := catchSignals()
+	defer release()
+	etcd, err := startEtcd(ctx, cleaner.dir)
+	if err != nil {
+		return explain(err)
+	}
+	defer etcd.close()
+	return newSupervisor(job, cleaner, etcd.Endpoint()).run(etcd.alive, signals)
+}
 
-	s := newSupervisor(job, cleaner, etcd.Endpoint())
-	return s.run(ctx, signals)
+// A privateEtcd is the job's etcd.
+type privateEtcd struct {
+	*etcdembed.Server
+	// alive ends with the launcher's context, or with errEtcd as its cause.
+	alive context.Context
+}
+
+var errEtcd = errors.New("the job's etcd failed")
+
+func startEtcd(ctx context.Context, dir string) (*privateEtcd, error) {
+	alive, fail := context.WithCancelCause(ctx)
+	started := make(chan *etcdembed.Server, 1)
+	go func() {
+		fatal := func(err error) { fail(fmt.Errorf("%w: %w", errEtcd, err)) }
+		if server, err := etcdembed.Start(ctx, etcdembed.Options{Dir: filepath.Join(dir, "etcd"), Fatal: fatal}); err != nil {
+			fail(err)
+		} else {
+			started <- server
+		}
+	}()
+	select {
+	case server := <-started:
+		return &privateEtcd{server, alive}, nil
+	case <-alive.Done():
+		return nil, context.Cause(alive)
+	}
+}
+
+// close does not wait for an etcd that has failed, which would never stop.
+func (e *privateEtcd) close() {
+	closed := make(chan struct{})
+	go func() {
+		e.Close()
+		close(closed)
+	}()
+	select {
+	case <-closed:
+	case <-e.alive.Done():
+	}
 }
 
 func jobName() string { return cmp.Or(settings.Trim(os.Getenv("RANKMESH_JOB")), "local") }
@@ -84,7 +139,7 @@ func jobName() string { return cmp.Or(settings.Trim(os.Getenv("RANKMESH_JOB")), 
 func rankName(i int) string { return "rank-" + strconv.Itoa(i) }
 
 // environment returns rank i's variables.
-func (j *Job) environment(i int, etcd string) []string {
+func (j *Job) environment(i int, etcd, blameFile string) []string {
 	// These would send a rank somewhere else than to this job's etcd.
 	env := slices.DeleteFunc(os.Environ(), func(v string) bool {
 		return strings.HasPrefix(v, "RANKMESH_ETCD_") || strings.HasPrefix(v, "RANKMESH_TARGET=") ||
@@ -102,6 +157,7 @@ func (j *Job) environment(i int, etcd string) []string {
 		"RANKMESH_NAME="+rankName(i),
 		"RANKMESH_LISTEN="+net.JoinHostPort("127.0.0.1", strconv.Itoa(port)),
 		"RANKMESH_ADVERTISE=127.0.0.1",
+		"RANKMESH_BLAME_FILE="+blameFile,
 	)
 	if j.Restart {
 		// A replacement that comes too late then learns that the job has finished.
@@ -109,7 +165,7 @@ func (j *Job) environment(i int, etcd string) []string {
 		env = append(env, "RANKMESH_DEPLOYMENT=run")
 	}
 	if os.Getenv("GOMAXPROCS") == "" {
-		env = append(env, "GOMAXPROCS="+strconv.Itoa(max(1, runtime.GOMAXPROCS(0)/j.Size)))
+		env = append(env, "GOMAXPROCS="+strconv.Itoa(max(1, j.cores/j.Size)))
 	}
 	return env
 }

@@ -8,12 +8,14 @@ import (
 	"sync"
 	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
-// linger is how long a rank's children may outlive it, to flush its output.
-const linger = 200 * time.Millisecond
+const (
+	// linger is how long a rank's children may outlive it before they are asked to stop.
+	linger = 200 * time.Millisecond
+	// groupPollPeriod spaces the checks for the end of a group, which has no event.
+	groupPollPeriod = 10 * time.Millisecond
+)
 
 // A process is one start of a rank: a process group and its output.
 type process struct {
@@ -22,9 +24,10 @@ type process struct {
 	started time.Time
 	pipes   []*os.File
 	relayed chan struct{} // closed once all output has been passed on
-	// stopping is closed once the launcher has asked it to stop; how it then
-	// exits says nothing about the job.
+	// stopping is closed once the group has been asked to stop, which starts its
+	// grace period.
 	stopping chan struct{}
+	stopOnce sync.Once
 }
 
 func startProcess(job *Job, rank int, env []string, out *console) (*process, error) {
@@ -52,7 +55,7 @@ func startProcess(job *Job, rank int, env []string, out *console) (*process, err
 		*stream.from = w
 		p.pipes = append(p.pipes, r)
 		relays.Go(func() {
-			relay(r, &lineWriter{prefix: prefix, emit: func(lines []byte) { out.write(stream.to, lines) }})
+			relay(r, &lineWriter{console: out, to: stream.to, prefix: prefix})
 		})
 	}
 	go func() {
@@ -71,25 +74,26 @@ func signalGroup(group int, sig syscall.Signal) { _ = syscall.Kill(-group, sig) 
 
 // stop asks the process to stop, and starts its grace period.
 func (p *process) stop(sig syscall.Signal) {
-	if !p.isStopping() {
-		close(p.stopping)
-	}
+	p.stopOnce.Do(func() { close(p.stopping) })
 	p.signal(sig)
 	p.signal(syscall.SIGCONT) // a stopped process handles no signal
 }
 
-func (p *process) isStopping() bool {
+func (p *process) isStopping() bool { return isClosed(p.stopping) }
+
+func isClosed(c <-chan struct{}) bool {
 	select {
-	case <-p.stopping:
+	case <-c:
 		return true
 	default:
 		return false
 	}
 }
 
-// wait returns once the whole group has ended and its output is out. The group
-// is killed if it is still there grace after the call of stop, or when killNow is closed.
-func (p *process) wait(grace time.Duration, killNow <-chan struct{}) {
+// wait returns once the whole group has ended and its output is out. It calls
+// exited when the first process has ended. If the group is still there grace
+// after the call of stop, or when killNow is closed, wait kills it and says so.
+func (p *process) wait(grace time.Duration, killNow <-chan struct{}, exited func()) (killed bool) {
 	ended, overdue := make(chan struct{}), make(chan struct{})
 	defer close(ended)
 	go func() {
@@ -104,40 +108,47 @@ func (p *process) wait(grace time.Duration, killNow <-chan struct{}) {
 		case <-time.After(grace):
 		case <-killNow:
 		}
-		p.signal(syscall.SIGKILL)
 		close(overdue)
+		p.signal(syscall.SIGKILL)
 	}()
 
 	_ = p.cmd.Wait() // the outcome is in ProcessState
-	// SIGTERM ends a wrapper such as `go run` at once, while the program under
-	// it still has its grace period.
-	lingered := time.After(linger)
-	if p.isStopping() {
-		lingered = nil
+	exited()
+	// A signal ends a wrapper such as `sh -c` or `go run` at once, while the
+	// program under it still has its grace period.
+	lingered := time.Now().Add(linger)
+	for p.groupAlive() && !isClosed(overdue) {
+		if !p.isStopping() && time.Now().After(lingered) {
+			p.stop(syscall.SIGTERM)
+		}
+		time.Sleep(groupPollPeriod)
+	}
+	killed = isClosed(overdue)
+
+	// Whatever still holds the pipes has left the group. It may be the program,
+	// under `timeout`, or a daemon that never ends.
+	var daemon <-chan time.Time
+	if !p.isStopping() {
+		daemon = time.After(time.Until(lingered))
 	}
 	select {
 	case <-p.relayed:
-	case <-lingered:
+	case <-daemon:
 	case <-overdue:
 	}
-	p.signal(syscall.SIGKILL)
 	for _, pipe := range p.pipes {
 		stopRelay(pipe)
 	}
 	<-p.relayed
+	return killed
 }
 
-// outcome says how the process ended. Its Status is 0 if that was well.
-func (p *process) outcome() *Error {
-	status, _ := p.cmd.ProcessState.Sys().(syscall.WaitStatus)
-	if status.Signaled() {
-		return &Error{
-			Reason: fmt.Sprintf("%s was killed by %s", rankName(p.rank), unix.SignalName(status.Signal())),
-			Status: 128 + int(status.Signal()),
+// groupAlive reaps the group's orphans that have ended, and reports whether any
+// process is left. The first process must have been waited for.
+func (p *process) groupAlive() bool {
+	for {
+		if pid, _ := syscall.Wait4(-p.pid(), nil, syscall.WNOHANG, nil); pid <= 0 {
+			return syscall.Kill(-p.pid(), 0) == nil
 		}
-	}
-	return &Error{
-		Reason: fmt.Sprintf("%s exited with status %d", rankName(p.rank), status.ExitStatus()),
-		Status: status.ExitStatus(),
 	}
 }

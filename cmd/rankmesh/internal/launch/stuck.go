@@ -22,7 +22,7 @@ const (
 )
 
 func (s *supervisor) pollMembers(ctx context.Context) {
-	if s.polling || s.stopReason != nil || s.alive() == s.job.Size {
+	if s.polling || s.stopReason != nil || len(s.gone) == 0 {
 		return
 	}
 	s.polling = true
@@ -75,16 +75,12 @@ func (s *supervisor) checkMembers(snapshot *membership.Snapshot, exited []int) {
 			p.signal(syscall.SIGCONT) // a frozen rank must wake to learn of the end
 		}
 	case cannotStart:
-		s.failForLackOfRanks(fmt.Sprintf("the others wait to join a job of %d ranks, and only %d are left", snapshot.Size, s.alive()))
+		s.failAfter(s.gone[0], fmt.Sprintf("; the others wait to join a job of %d ranks, and only %d are left", snapshot.Size, s.alive()))
 	default:
-		s.failForLackOfRanks(fmt.Sprintf("the others wait to carry on with %d ranks (--min), and only %d are left", s.job.Min, s.alive()))
+		s.failAfter(s.gone[len(s.gone)-1], fmt.Sprintf("; the others wait to carry on with %d ranks (--min), and only %d are left", s.job.Min, s.alive()))
 	}
 }
 
 func named(members []membership.Member, rank int) bool {
 	return slices.ContainsFunc(members, func(m membership.Member) bool { return m.Name == rankName(rank) })
-}
-
-func (s *supervisor) failForLackOfRanks(why string) {
-	s.fail(&Error{Reason: s.lastExit.Reason + "; " + why, Status: max(s.lastExit.Status, 1)})
 }

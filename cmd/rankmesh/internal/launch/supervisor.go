@@ -2,13 +2,18 @@ package launch
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"path/filepath"
 	"sync"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rankmesh/rankmesh/internal/settings"
 )
 
 const (
@@ -33,8 +38,11 @@ type supervisor struct {
 	restarts   []int // per rank, in a row
 	pending    int   // restarts waiting out their back-off
 	succeeded  map[int]bool
-	lastExit   *Error // how the latest rank ended, even if well
-	stopReason *Error // why the job is being stopped, if it is
+	exits      []*exit // in the order in which they were handled
+	gone       []*exit // those that no restart followed
+	stopReason *Error  // why the job is being stopped, if it is
+	fatal      *exit   // the exit that stopReason is about, if any
+	failed     bool    // stopReason is a failure, and not a signal
 	signalled  bool
 	polling    bool // a read of etcd is under way
 	findings   int  // reads in a row that found ranks stuck
@@ -64,12 +72,25 @@ func (s *supervisor) run(ctx context.Context, signals <-chan os.Signal) error {
 	defer close(s.done)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	context.AfterFunc(ctx, func() { s.post(func() { s.interrupt(syscall.SIGTERM) }) })
+	context.AfterFunc(ctx, func() {
+		s.post(func() {
+			if cause := context.Cause(ctx); errors.Is(cause, errEtcd) && s.stopReason == nil {
+				s.fail(&Error{Reason: explain(cause).Error(), Status: 1})
+			} else {
+				s.interrupt(syscall.SIGTERM)
+			}
+		})
+	})
 
 	if s.job.Verbose {
 		s.out.say("RANKMESH_JOB=%s RANKMESH_ETCD=%s", jobName(), s.etcd)
 	}
 	for rank := range s.job.Size {
+		select {
+		case sig := <-signals:
+			s.relaySignal(sig)
+		default:
+		}
 		s.start(rank)
 	}
 	ticker := time.NewTicker(pollPeriod)
@@ -79,17 +100,28 @@ func (s *supervisor) run(ctx context.Context, signals <-chan os.Signal) error {
 		case event := <-s.events:
 			event()
 		case sig := <-signals:
-			if sig, ok := sig.(syscall.Signal); ok {
-				s.relaySignal(sig)
-			}
+			s.relaySignal(sig)
 		case <-ticker.C:
 			s.pollMembers(ctx)
 		}
 	}
-	if s.stopReason != nil {
-		return s.stopReason
+	return s.result()
+}
+
+// result is called once all ranks have ended, when the first cause can be known.
+func (s *supervisor) result() error {
+	if s.stopReason == nil {
+		return s.out.err
 	}
-	return nil
+	if s.fatal != nil {
+		if cause := firstCause(s.fatal, s.exits); cause != s.fatal {
+			return &Error{Reason: fmt.Sprintf("the job failed: %v; then %s", cause, s.stopReason.Reason), Status: cause.status}
+		}
+	}
+	if s.failed {
+		s.stopReason.Reason = "the job failed: " + s.stopReason.Reason
+	}
+	return s.stopReason
 }
 
 // post has the supervising goroutine run event, unless the job is over.
@@ -108,9 +140,14 @@ func (s *supervisor) start(rank int) {
 	if s.stopReason != nil {
 		return
 	}
-	p, err := startProcess(&s.job, rank, s.job.environment(rank, s.etcd), s.out)
+	blameFile := filepath.Join(s.cleaner.dir, rankName(rank))
+	_ = os.Remove(blameFile) // an earlier start's, if any
+	p, err := startProcess(&s.job, rank, s.job.environment(rank, s.etcd, blameFile), s.out)
+	if errors.Is(err, fs.ErrNotExist) { // though Run has found it
+		err = fmt.Errorf("%w (the program has gone, or the interpreter that it names is missing)", err)
+	}
 	if err != nil {
-		s.fail(&Error{Reason: fmt.Sprintf("cannot start %s: %v", rankName(rank), err), Status: 126})
+		s.fail(&Error{Reason: fmt.Sprintf("cannot start %s: %v", rankName(rank), explain(err)), Status: 126})
 		return
 	}
 	s.cleaner.watch(p.pid())
@@ -119,32 +156,40 @@ func (s *supervisor) start(rank int) {
 		s.out.say("%s is process %d", rankName(rank), p.pid())
 	}
 	go func() {
-		p.wait(s.job.Grace, s.killNow)
-		s.post(func() { s.ended(p) })
+		e, kills := &exit{rank: rank}, oomKills()
+		killed := p.wait(s.job.Grace, s.killNow, func() {
+			e.at, e.asked = time.Now(), p.isStopping()
+			e.status, e.how = describeExit(p.cmd.ProcessState, !e.asked && oomKills() > kills)
+		})
+		if killed && !isClosed(s.killNow) {
+			s.out.say("%s was still running after --grace %v, and has been killed", rankName(rank), s.job.Grace)
+		}
+		blamed, _ := os.ReadFile(blameFile)
+		e.lost, _ = settings.Name(string(blamed)) // empty if there is none
+		s.post(func() { s.ended(p, e) })
 	}()
 }
 
-func (s *supervisor) ended(p *process) {
+func (s *supervisor) ended(p *process, e *exit) {
 	s.cleaner.forget(p.pid())
 	delete(s.running, p.rank)
-	failure := p.outcome()
-	s.lastExit = failure
+	s.exits = append(s.exits, e)
 	switch {
-	case p.isStopping():
-	case failure.Status == 0:
+	case e.asked: // so how it exits says nothing about the job
+	case e.status == 0:
 		s.succeeded[p.rank] = true
 	case s.stopReason != nil:
-		// Ranks that fail together are reaped in any order, so this may be the first cause.
-		s.out.say("%v", failure)
-	case s.job.Restart && s.restart(p, failure):
+		s.out.say("%v", e)
+	case s.job.Restart && s.restart(p, e):
+		return
 	case s.left() >= s.job.Min:
-		s.out.say("%v; carrying on with %d of %d ranks", failure, s.left(), s.job.Size)
+		s.out.say("%v; carrying on with %d of %d ranks", e, s.left(), s.job.Size)
 	case s.job.Min < s.job.Size:
-		failure.Reason += fmt.Sprintf(", which leaves %d ranks, fewer than --min %d", s.left(), s.job.Min)
-		s.fail(failure)
+		s.failAfter(e, fmt.Sprintf(", which leaves %d ranks, fewer than --min %d", s.left(), s.job.Min))
 	default:
-		s.fail(failure)
+		s.failAfter(e, "")
 	}
+	s.gone = append(s.gone, e)
 }
 
 // alive counts the ranks that run or are about to.
@@ -154,16 +199,16 @@ func (s *supervisor) alive() int { return len(s.running) + s.pending }
 func (s *supervisor) left() int { return len(s.succeeded) + s.alive() }
 
 // restart schedules p's replacement, unless the rank is in a crash loop.
-func (s *supervisor) restart(p *process, failure *Error) bool {
+func (s *supervisor) restart(p *process, e *exit) bool {
 	count := &s.restarts[p.rank]
-	if time.Since(p.started) >= steady {
+	if e.at.Sub(p.started) >= steady {
 		*count = 0
 	}
 	if *count >= s.job.MaxRestarts {
-		failure.Reason += fmt.Sprintf(" after %d restarts in a row (--max-restarts)", *count)
+		e.how += fmt.Sprintf(" after %d restarts in a row (--max-restarts)", *count)
 		return false
 	}
-	s.out.say("%v; restarting it", failure)
+	s.out.say("%v; restarting it", e)
 	s.pending++
 	s.after(min(firstBackoff<<min(*count, 10), steady), func() {
 		s.pending--
@@ -173,11 +218,17 @@ func (s *supervisor) restart(p *process, failure *Error) bool {
 	return true
 }
 
+// failAfter ends the job because of an exit, and what follows from it.
+func (s *supervisor) failAfter(e *exit, consequence string) {
+	s.fatal = e
+	s.fail(&Error{Reason: e.String() + consequence, Status: max(e.status, 1)})
+}
+
 func (s *supervisor) fail(cause *Error) {
 	if len(s.running) > 0 {
 		s.out.say("%v; stopping the other ranks", cause)
 	}
-	s.stopReason = &Error{Reason: "the job failed: " + cause.Reason, Status: cause.Status}
+	s.stopReason, s.failed = cause, true
 	s.after(reportTime, func() {
 		if !s.signalled {
 			s.stopAll(syscall.SIGTERM)
@@ -191,7 +242,8 @@ func (s *supervisor) stopAll(sig syscall.Signal) {
 	}
 }
 
-func (s *supervisor) relaySignal(sig syscall.Signal) {
+func (s *supervisor) relaySignal(caught os.Signal) {
+	sig, _ := caught.(syscall.Signal)
 	switch sig {
 	case syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGCONT, syscall.SIGTSTP:
 		for _, p := range s.running {

@@ -20,7 +20,7 @@ import (
 func (h *Host) bind(setting, address string, listen func(string) (net.Listener, error), serve func(net.Listener) error) error {
 	l, err := listen(address)
 	if err == nil {
-		h.ports = append(h.ports, port{l, setting, serve})
+		h.ports = append(h.ports, port{shortageListener{l, h.refusals}, setting, serve})
 		return nil
 	}
 	remedy := ""
@@ -33,6 +33,21 @@ func (h *Host) bind(setting, address string, listen func(string) (net.Listener, 
 		remedy = "; give an address of this machine, or only :port"
 	}
 	return fmt.Errorf("rankmesh: cannot listen on %s: %w%s", settings.Describe(setting, address), err, remedy)
+}
+
+// A shortageListener logs what servers retry silently: that there is no
+// descriptor for a caller, who sees only a rank that does not answer.
+type shortageListener struct {
+	net.Listener
+	refusals *refusals
+}
+
+func (l shortageListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
+		l.refusals.add("descriptors", nil, err.Error()+"; raise `ulimit -n`")
+	}
+	return conn, err
 }
 
 func listenTCP(address string) (net.Listener, error) {

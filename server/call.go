@@ -133,8 +133,9 @@ func (c *comm) cancelled(ctx context.Context, title string) {
 
 // run makes the call. It has the queue to itself.
 func (c *comm) run(ctx context.Context, j *job) (seq uint64, err error) {
-	start := time.Now()
+	start := c.epoch.rank.recorder.Now()
 	header := c.channel.Begin(&j.descriptor, start)
+	ticket := c.beginCall(j, header.Seq, start)
 	watch := c.watch(ctx, j, header.Seq)
 
 	if err = c.channel.Err(ctx); err == nil {
@@ -145,6 +146,7 @@ func (c *comm) run(ctx context.Context, j *job) (seq uint64, err error) {
 	}
 
 	elapsed := time.Since(start)
+	c.epoch.rank.recorder.End(ticket, elapsed, c.channel.Awaited(), err != nil)
 	c.channel.End(elapsed, err)
 	watch.end(c, elapsed, err)
 	j.free()
@@ -189,6 +191,7 @@ func (c *comm) report(ctx context.Context, title, waiting string) error {
 		return fmt.Errorf("rankmesh: %s failed", title)
 	}
 	e.recordBlame(first)
+	e.recordFailure(first)
 	err := *first
 	err.Call = title
 	if ctx.Err() != nil && errors.Is(first, fault.ErrAborted) {

@@ -49,6 +49,7 @@ type Config struct {
 
 	HealthListen  string // RANKMESH_HEALTH_LISTEN: a plaintext port for probes
 	MetricsListen string // RANKMESH_METRICS_LISTEN: serves /metrics over HTTP
+	RecordDir     string // RANKMESH_RECORD_DIR: where to write the flight record when an epoch fails
 
 	// Debug (RANKMESH_DEBUG) logs everything, and checks at some cost that no
 	// send buffer changes while a nonblocking call owns it.

@@ -103,6 +103,7 @@ func (c *Config) read(r *settings.Reader) {
 	r.Text(&c.Prefix, "PREFIX", settings.Name)
 	r.Text(&c.HealthListen, "HEALTH_LISTEN", settings.Listen)
 	r.Text(&c.MetricsListen, "METRICS_LISTEN", settings.Listen)
+	r.Text(&c.RecordDir, "RECORD_DIR", nil)
 }
 
 func (c *Config) readCredentials(r *settings.Reader) {

@@ -14,6 +14,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 	"github.com/rankmesh/rankmesh/server/internal/link"
 )
 
@@ -25,8 +26,9 @@ type epoch struct {
 	world *comm
 
 	// reported is set once a call has returned the epoch's failure.
-	reported atomic.Bool
-	blamed   sync.Once
+	reported      atomic.Bool
+	blamed        sync.Once
+	failureRecord failureRecord
 
 	mu     sync.Mutex
 	comms  map[uint64]*comm
@@ -42,6 +44,7 @@ func newEpoch(r *localRank, record *membership.Epoch) *epoch {
 		OnFailure: func(err *fault.Error) {
 			r.failures.Add(1)
 			r.cfg.Logger.Warn("the epoch has failed", "epoch", record.Number, "cause", err.Class, "detail", err.Detail)
+			e.recordFailure(err)
 		},
 	})
 
@@ -156,8 +159,11 @@ func (c *comm) Wanted() bool {
 // Finish records that the run is complete.
 func (c *comm) Finish(ctx context.Context, progress membership.Progress) error {
 	if s := c.epoch.rank.session; s != nil {
-		return s.Finish(ctx, progress)
+		if err := s.Finish(ctx, progress); err != nil {
+			return err
+		}
 	}
+	c.Record(recorder.Note{Kind: recorder.Finish, Steps: progress.Applied})
 	return nil
 }
 

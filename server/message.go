@@ -46,6 +46,7 @@ func (c *comm) Post(ctx context.Context, m backend.Message) backend.MessageReque
 	}
 
 	began, watch := time.Now(), c.watch(ctx, &j, 0)
+	ticket := c.beginMessage(j.descriptor.Collective, op.Peer, m.Tag, len(m.Data), began)
 	start(op)
 	r := &messageRequest{request: request{done: make(chan struct{})}}
 	go func() {
@@ -65,7 +66,9 @@ func (c *comm) Post(ctx context.Context, m backend.Message) backend.MessageReque
 		if err != nil && c.Err() != nil {
 			err = c.report(ctx, title(), waiting)
 		}
-		watch.end(c, time.Since(began), err)
+		elapsed := time.Since(began)
+		c.epoch.rank.recorder.End(ticket, elapsed, op.Peer, err != nil)
+		watch.end(c, elapsed, err)
 		if err == nil && !m.Send {
 			r.envelope = backend.Envelope{Source: slices.Index(c.members, op.Peer), Tag: op.Tag, Count: len(op.Data) / max(m.Type.Size(), 1)}
 		}

@@ -24,6 +24,7 @@ func (r *localRank) observe() error {
 	if r.host == nil {
 		return nil
 	}
+	go r.recorder.Run(r.ctx)
 	inspect := inspector{rank: r}
 	pb.RegisterInspectServiceServer(r.host.Registrar(), inspect)
 	registry := r.host.Registry()
@@ -48,22 +49,20 @@ type spanHook struct{ tracer trace.Tracer }
 type spanKey struct{}
 
 func (h spanHook) Begin(ctx context.Context, call CallInfo) context.Context {
-	ctx, span := h.tracer.Start(ctx, "rankmesh."+call.Collective)
-	if span.IsRecording() {
-		span.SetAttributes(
-			attribute.String("rankmesh.algorithm", call.Algorithm),
-			attribute.String("rankmesh.label", utf8Text(call.Label)),
-			attribute.String("rankmesh.type", utf8Text(call.Type)),
-			attribute.String("rankmesh.op", utf8Text(call.Op)),
-			attribute.Int64("rankmesh.epoch", call.Epoch),
-			attribute.String("rankmesh.communicator", strconv.FormatUint(call.Comm, 10)),
-			attribute.Int64("rankmesh.sequence", int64(call.Seq)),
-			attribute.Int("rankmesh.rank", call.Rank),
-			attribute.Int("rankmesh.size", call.Size),
-			attribute.Int("rankmesh.send_bytes", call.SendBytes),
-			attribute.Int("rankmesh.recv_bytes", call.RecvBytes),
-		)
-	}
+	// Samplers see only the attributes that a span starts with.
+	ctx, span := h.tracer.Start(ctx, "rankmesh."+call.Collective, trace.WithAttributes(
+		attribute.String("rankmesh.algorithm", call.Algorithm),
+		attribute.String("rankmesh.label", utf8Text(call.Label)),
+		attribute.String("rankmesh.type", utf8Text(call.Type)),
+		attribute.String("rankmesh.op", utf8Text(call.Op)),
+		attribute.Int64("rankmesh.epoch", call.Epoch),
+		attribute.String("rankmesh.communicator", strconv.FormatUint(call.Comm, 10)),
+		attribute.Int64("rankmesh.sequence", int64(call.Seq)),
+		attribute.Int("rankmesh.rank", call.Rank),
+		attribute.Int("rankmesh.size", call.Size),
+		attribute.Int("rankmesh.send_bytes", call.SendBytes),
+		attribute.Int("rankmesh.recv_bytes", call.RecvBytes),
+	))
 	return context.WithValue(ctx, spanKey{}, span)
 }
 

@@ -12,6 +12,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc/credentials"
 
@@ -22,6 +23,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/fault/outage"
 	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/plan"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 	"github.com/rankmesh/rankmesh/server/internal/link"
 	"github.com/rankmesh/rankmesh/server/internal/listener"
 	"github.com/rankmesh/rankmesh/server/internal/wire"
@@ -35,7 +37,8 @@ type localRank struct {
 	// agreement describes the settings that all ranks must share.
 	agreement string
 
-	power *outage.Switch
+	power    *outage.Switch
+	recorder *recorder.Recorder
 
 	// These are nil in a world of one.
 	dialling credentials.TransportCredentials
@@ -68,7 +71,7 @@ func Open(ctx context.Context, cfg Config) (backend.Rank, error) {
 	}
 	backend.StopLingering() // it may have the same ports
 	cfg.ChunkSize = cmp.Or(cfg.ChunkSize, plan.DefaultChunk)
-	r := &localRank{cfg: cfg, power: outage.From(ctx), forming: make(chan struct{}, 1)}
+	r := &localRank{cfg: cfg, power: outage.From(ctx), recorder: recorder.New(), forming: make(chan struct{}, 1)}
 	r.self = membership.Member{Name: cfg.Name, Node: cfg.Node, Incarnation: newIncarnation()}
 	r.ctx, r.cancel = context.WithCancel(context.Background())
 	if err := r.start(ctx); err != nil {
@@ -209,6 +212,7 @@ func (r *localRank) form(ctx context.Context, from *epoch, next func(context.Con
 	defer context.AfterFunc(r.ctx, cancel)()
 
 	defer r.applyStanding() // an eviction may have come before the epoch was entered
+	since := time.Now()
 	record, err := next(ctx)
 	if err != nil {
 		if r.ctx.Err() != nil {
@@ -217,6 +221,7 @@ func (r *localRank) form(ctx context.Context, from *epoch, next func(context.Con
 		return nil, err
 	}
 	e := newEpoch(r, record)
+	e.recordEntry(from == nil, since)
 	r.current.Store(e)
 	r.epochs.Add(1)
 	if r.gate != nil {

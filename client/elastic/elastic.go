@@ -26,11 +26,13 @@ import (
 	"errors"
 	"io"
 	"os/signal"
+	"time"
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 )
 
 // Errors of this package, for [errors.Is].
@@ -99,6 +101,7 @@ func New(ctx context.Context, c *client.Comm, s State, opts ...Option) (*Group, 
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
+	g.world.saver.record = g.world.record
 	g.machine = commit.New(&g.world)
 	if len(o.signals) > 0 {
 		g.world.leave, g.release = signal.NotifyContext(context.Background(), o.signals...)
@@ -132,10 +135,12 @@ func (g *Group) Step(ctx context.Context, compute func(context.Context, Step) er
 		return fault.Invalid("Step needs both a compute and an apply function")
 	}
 	return g.run(ctx, func() error {
+		start := time.Now()
 		err := g.machine.Step(ctx, func() error {
 			return compute(ctx, Step{Number: g.Committed(), Comm: g.world.comm})
 		}, apply)
 		if err == nil {
+			g.world.record(recorder.Step, g.Committed(), start, nil)
 			g.world.saver.saveIfDue(g.Committed())
 		}
 		return err

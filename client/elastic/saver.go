@@ -10,6 +10,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/checkpoint"
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 )
 
 // A saver decides when to write checkpoints, and which to trust.
@@ -17,6 +18,7 @@ type saver struct {
 	dir      *checkpoint.Dir // nil without checkpoints
 	state    State
 	log      *slog.Logger
+	record   func(kind recorder.Kind, steps int64, start time.Time, err error)
 	every    int64
 	interval time.Duration
 	// writer is set on the first rank of those that share a directory.
@@ -58,7 +60,9 @@ func (s *saver) save(step int64) error {
 		return nil
 	}
 	defer func() { s.last = time.Now() }()
-	if err := s.dir.Write(step, s.state.Save); err != nil {
+	start := time.Now()
+	err := s.dir.Write(step, s.state.Save)
+	if s.record(recorder.Checkpoint, step, start, err); err != nil {
 		return fmt.Errorf("rankmesh: %w", err)
 	}
 	return nil
@@ -90,7 +94,9 @@ func (s *saver) newest() (int64, error) {
 }
 
 func (s *saver) restore(step int64) error {
-	if err := s.dir.Read(step, func(r io.Reader) error { return load(s.state, r) }); err != nil {
+	start := time.Now()
+	err := s.dir.Read(step, func(r io.Reader) error { return load(s.state, r) })
+	if s.record(recorder.Restore, step, start, err); err != nil {
 		return fmt.Errorf("rankmesh: %w", err)
 	}
 	s.log.Info("resumed from a checkpoint", "file", s.dir.Path(step), "steps", step)

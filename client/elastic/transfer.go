@@ -9,9 +9,11 @@ import (
 	"hash"
 	"io"
 	"net"
+	"time"
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 )
 
 const pieceBytes = 1 << 20
@@ -19,7 +21,8 @@ const pieceBytes = 1 << 20
 // Copy broadcasts the donor's state in pieces as Save writes it. A receiver
 // keeps them until the hash is checked, so that a donor's death cannot leave
 // it with half a state.
-func (w *world) Copy(ctx context.Context, donor int, receive bool) error {
+func (w *world) Copy(ctx context.Context, donor int, receive bool) (err error) {
+	defer func(start time.Time) { w.record(recorder.Copy, 0, start, err) }(time.Now())
 	t := &transfer{ctx: ctx, comm: w.comm, donor: donor, sum: sha256.New()}
 	if w.Rank() == donor {
 		return t.send(w.state)

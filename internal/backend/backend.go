@@ -10,6 +10,7 @@ import (
 
 	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 )
 
 // A Comm is an ordered group of the ranks of one epoch. It is safe for
@@ -68,6 +69,8 @@ type Comm interface {
 	// Committed says that this rank has committed a step, which makes a
 	// newcomer ready. Only the first call costs anything.
 	Committed()
+	// Record adds to the rank's flight record, and does not block.
+	Record(note recorder.Note)
 	// Abort ends the epoch for everyone and blames this rank. The class is
 	// fault.ErrPeerLost or fault.ErrAborted.
 	Abort(class error, reason string)

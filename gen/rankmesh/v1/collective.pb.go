@@ -119,6 +119,63 @@ func (CollectiveKind) EnumDescriptor() ([]byte, []int) {
 	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0}
 }
 
+type DriveRequest_Note_Kind int32
+
+const (
+	DriveRequest_Note_KIND_UNSPECIFIED DriveRequest_Note_Kind = 0
+	// A step was committed.
+	DriveRequest_Note_KIND_STEP DriveRequest_Note_Kind = 3
+	// The state was written to disk, read from disk, or copied between ranks.
+	DriveRequest_Note_KIND_CHECKPOINT DriveRequest_Note_Kind = 4
+	DriveRequest_Note_KIND_RESTORE    DriveRequest_Note_Kind = 5
+	DriveRequest_Note_KIND_COPY       DriveRequest_Note_Kind = 6
+)
+
+// Enum value maps for DriveRequest_Note_Kind.
+var (
+	DriveRequest_Note_Kind_name = map[int32]string{
+		0: "KIND_UNSPECIFIED",
+		3: "KIND_STEP",
+		4: "KIND_CHECKPOINT",
+		5: "KIND_RESTORE",
+		6: "KIND_COPY",
+	}
+	DriveRequest_Note_Kind_value = map[string]int32{
+		"KIND_UNSPECIFIED": 0,
+		"KIND_STEP":        3,
+		"KIND_CHECKPOINT":  4,
+		"KIND_RESTORE":     5,
+		"KIND_COPY":        6,
+	}
+)
+
+func (x DriveRequest_Note_Kind) Enum() *DriveRequest_Note_Kind {
+	p := new(DriveRequest_Note_Kind)
+	*p = x
+	return p
+}
+
+func (x DriveRequest_Note_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (DriveRequest_Note_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_rankmesh_v1_collective_proto_enumTypes[1].Descriptor()
+}
+
+func (DriveRequest_Note_Kind) Type() protoreflect.EnumType {
+	return &file_rankmesh_v1_collective_proto_enumTypes[1]
+}
+
+func (x DriveRequest_Note_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use DriveRequest_Note_Kind.Descriptor instead.
+func (DriveRequest_Note_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 0, 0}
+}
+
 type Failure_Reason int32
 
 const (
@@ -191,11 +248,11 @@ func (x Failure_Reason) String() string {
 }
 
 func (Failure_Reason) Descriptor() protoreflect.EnumDescriptor {
-	return file_rankmesh_v1_collective_proto_enumTypes[1].Descriptor()
+	return file_rankmesh_v1_collective_proto_enumTypes[2].Descriptor()
 }
 
 func (Failure_Reason) Type() protoreflect.EnumType {
-	return &file_rankmesh_v1_collective_proto_enumTypes[1]
+	return &file_rankmesh_v1_collective_proto_enumTypes[2]
 }
 
 func (x Failure_Reason) Number() protoreflect.EnumNumber {
@@ -235,7 +292,9 @@ type DriveRequest struct {
 	Call isDriveRequest_Call `protobuf_oneof:"call"`
 	// The bytes that the call sends, in the rank's byte order. What does not fit
 	// here follows in messages that hold nothing else, before any other call.
-	Data          []byte `protobuf:"bytes,15,opt,name=data,proto3" json:"data,omitempty"`
+	Data []byte `protobuf:"bytes,15,opt,name=data,proto3" json:"data,omitempty"`
+	// Send it in a heartbeat. It gets no answer.
+	Note          *DriveRequest_Note `protobuf:"bytes,40,opt,name=note,proto3" json:"note,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -415,6 +474,13 @@ func (x *DriveRequest) GetData() []byte {
 	return nil
 }
 
+func (x *DriveRequest) GetNote() *DriveRequest_Note {
+	if x != nil {
+		return x.Note
+	}
+	return nil
+}
+
 type isDriveRequest_Call interface {
 	isDriveRequest_Call()
 }
@@ -513,6 +579,8 @@ type DriveResponse struct {
 	// The rank was evicted by name, and the driver must not rejoin the job. This
 	// is sent as wanted is.
 	Evicted bool `protobuf:"varint,10,opt,name=evicted,proto3" json:"evicted,omitempty"`
+	// Why it has, beside failed.
+	Cause *Failure `protobuf:"bytes,40,opt,name=cause,proto3" json:"cause,omitempty"`
 	// The bytes that a call received. What does not fit beside its Result follows
 	// in messages that hold nothing else, before any other message.
 	Data          []byte `protobuf:"bytes,15,opt,name=data,proto3" json:"data,omitempty"`
@@ -594,6 +662,13 @@ func (x *DriveResponse) GetEvicted() bool {
 		return x.Evicted
 	}
 	return false
+}
+
+func (x *DriveResponse) GetCause() *Failure {
+	if x != nil {
+		return x.Cause
+	}
+	return nil
 }
 
 func (x *DriveResponse) GetData() []byte {
@@ -1645,6 +1720,77 @@ func (x *NeighborAlltoallResponse) GetSources() []int32 {
 	return nil
 }
 
+// A Note tells the rank's flight recorder of something that has just ended.
+// `rankmesh status`, traces and metrics show it.
+type DriveRequest_Note struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  DriveRequest_Note_Kind `protobuf:"varint,1,opt,name=kind,proto3,enum=rankmesh.v1.DriveRequest_Note_Kind" json:"kind,omitempty"`
+	// The count of steps in the state afterwards. A copy has none.
+	Steps         int64 `protobuf:"varint,2,opt,name=steps,proto3" json:"steps,omitempty"`
+	ElapsedNs     int64 `protobuf:"varint,3,opt,name=elapsed_ns,json=elapsedNs,proto3" json:"elapsed_ns,omitempty"`
+	Failed        bool  `protobuf:"varint,4,opt,name=failed,proto3" json:"failed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DriveRequest_Note) Reset() {
+	*x = DriveRequest_Note{}
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriveRequest_Note) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriveRequest_Note) ProtoMessage() {}
+
+func (x *DriveRequest_Note) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriveRequest_Note.ProtoReflect.Descriptor instead.
+func (*DriveRequest_Note) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 0}
+}
+
+func (x *DriveRequest_Note) GetKind() DriveRequest_Note_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return DriveRequest_Note_KIND_UNSPECIFIED
+}
+
+func (x *DriveRequest_Note) GetSteps() int64 {
+	if x != nil {
+		return x.Steps
+	}
+	return 0
+}
+
+func (x *DriveRequest_Note) GetElapsedNs() int64 {
+	if x != nil {
+		return x.ElapsedNs
+	}
+	return 0
+}
+
+func (x *DriveRequest_Note) GetFailed() bool {
+	if x != nil {
+		return x.Failed
+	}
+	return false
+}
+
 // Attach waits until the rank is in an epoch. Its Result has the world.
 type DriveRequest_Attach struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1657,7 +1803,7 @@ type DriveRequest_Attach struct {
 
 func (x *DriveRequest_Attach) Reset() {
 	*x = DriveRequest_Attach{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[18]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1669,7 +1815,7 @@ func (x *DriveRequest_Attach) String() string {
 func (*DriveRequest_Attach) ProtoMessage() {}
 
 func (x *DriveRequest_Attach) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[18]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1682,7 +1828,7 @@ func (x *DriveRequest_Attach) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Attach.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Attach) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 0}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 1}
 }
 
 func (x *DriveRequest_Attach) GetReportsState() bool {
@@ -1718,7 +1864,7 @@ type DriveRequest_Collective struct {
 
 func (x *DriveRequest_Collective) Reset() {
 	*x = DriveRequest_Collective{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[19]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1730,7 +1876,7 @@ func (x *DriveRequest_Collective) String() string {
 func (*DriveRequest_Collective) ProtoMessage() {}
 
 func (x *DriveRequest_Collective) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[19]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1743,7 +1889,7 @@ func (x *DriveRequest_Collective) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Collective.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Collective) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 1}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 2}
 }
 
 func (x *DriveRequest_Collective) GetKind() CollectiveKind {
@@ -1828,7 +1974,7 @@ type DriveRequest_Send struct {
 
 func (x *DriveRequest_Send) Reset() {
 	*x = DriveRequest_Send{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[20]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1840,7 +1986,7 @@ func (x *DriveRequest_Send) String() string {
 func (*DriveRequest_Send) ProtoMessage() {}
 
 func (x *DriveRequest_Send) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[20]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1853,7 +1999,7 @@ func (x *DriveRequest_Send) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Send.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Send) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 2}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 3}
 }
 
 func (x *DriveRequest_Send) GetDestination() int64 {
@@ -1898,7 +2044,7 @@ type DriveRequest_Receive struct {
 
 func (x *DriveRequest_Receive) Reset() {
 	*x = DriveRequest_Receive{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[21]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1910,7 +2056,7 @@ func (x *DriveRequest_Receive) String() string {
 func (*DriveRequest_Receive) ProtoMessage() {}
 
 func (x *DriveRequest_Receive) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[21]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1923,7 +2069,7 @@ func (x *DriveRequest_Receive) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Receive.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Receive) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 3}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 4}
 }
 
 func (x *DriveRequest_Receive) GetSource() int64 {
@@ -1972,7 +2118,7 @@ type DriveRequest_Derive struct {
 
 func (x *DriveRequest_Derive) Reset() {
 	*x = DriveRequest_Derive{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[22]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1984,7 +2130,7 @@ func (x *DriveRequest_Derive) String() string {
 func (*DriveRequest_Derive) ProtoMessage() {}
 
 func (x *DriveRequest_Derive) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[22]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1997,7 +2143,7 @@ func (x *DriveRequest_Derive) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Derive.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Derive) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 4}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 5}
 }
 
 func (x *DriveRequest_Derive) GetShape() isDriveRequest_Derive_Shape {
@@ -2097,7 +2243,7 @@ type DriveRequest_Group struct {
 
 func (x *DriveRequest_Group) Reset() {
 	*x = DriveRequest_Group{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2109,7 +2255,7 @@ func (x *DriveRequest_Group) String() string {
 func (*DriveRequest_Group) ProtoMessage() {}
 
 func (x *DriveRequest_Group) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[23]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2122,7 +2268,7 @@ func (x *DriveRequest_Group) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Group.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Group) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 5}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 6}
 }
 
 func (x *DriveRequest_Group) GetRanks() []int64 {
@@ -2143,7 +2289,7 @@ type DriveRequest_Split struct {
 
 func (x *DriveRequest_Split) Reset() {
 	*x = DriveRequest_Split{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2155,7 +2301,7 @@ func (x *DriveRequest_Split) String() string {
 func (*DriveRequest_Split) ProtoMessage() {}
 
 func (x *DriveRequest_Split) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[24]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2168,7 +2314,7 @@ func (x *DriveRequest_Split) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Split.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Split) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 6}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 7}
 }
 
 func (x *DriveRequest_Split) GetColor() int64 {
@@ -2194,7 +2340,7 @@ type DriveRequest_SubGrid struct {
 
 func (x *DriveRequest_SubGrid) Reset() {
 	*x = DriveRequest_SubGrid{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2206,7 +2352,7 @@ func (x *DriveRequest_SubGrid) String() string {
 func (*DriveRequest_SubGrid) ProtoMessage() {}
 
 func (x *DriveRequest_SubGrid) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[25]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2219,7 +2365,7 @@ func (x *DriveRequest_SubGrid) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_SubGrid.ProtoReflect.Descriptor instead.
 func (*DriveRequest_SubGrid) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 7}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 8}
 }
 
 func (x *DriveRequest_SubGrid) GetRemain() []bool {
@@ -2240,7 +2386,7 @@ type DriveRequest_Reform struct {
 
 func (x *DriveRequest_Reform) Reset() {
 	*x = DriveRequest_Reform{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2252,7 +2398,7 @@ func (x *DriveRequest_Reform) String() string {
 func (*DriveRequest_Reform) ProtoMessage() {}
 
 func (x *DriveRequest_Reform) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[26]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2265,7 +2411,7 @@ func (x *DriveRequest_Reform) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Reform.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Reform) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 8}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 9}
 }
 
 func (x *DriveRequest_Reform) GetProgress() *StepProgress {
@@ -2285,7 +2431,7 @@ type DriveRequest_Finish struct {
 
 func (x *DriveRequest_Finish) Reset() {
 	*x = DriveRequest_Finish{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2297,7 +2443,7 @@ func (x *DriveRequest_Finish) String() string {
 func (*DriveRequest_Finish) ProtoMessage() {}
 
 func (x *DriveRequest_Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[27]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2310,7 +2456,7 @@ func (x *DriveRequest_Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Finish.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Finish) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 9}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 10}
 }
 
 func (x *DriveRequest_Finish) GetProgress() *StepProgress {
@@ -2332,7 +2478,7 @@ type DriveRequest_Evict struct {
 
 func (x *DriveRequest_Evict) Reset() {
 	*x = DriveRequest_Evict{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2344,7 +2490,7 @@ func (x *DriveRequest_Evict) String() string {
 func (*DriveRequest_Evict) ProtoMessage() {}
 
 func (x *DriveRequest_Evict) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[28]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2357,7 +2503,7 @@ func (x *DriveRequest_Evict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Evict.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Evict) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 10}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 11}
 }
 
 func (x *DriveRequest_Evict) GetName() string {
@@ -2389,7 +2535,7 @@ type DriveRequest_Hold struct {
 
 func (x *DriveRequest_Hold) Reset() {
 	*x = DriveRequest_Hold{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2401,7 +2547,7 @@ func (x *DriveRequest_Hold) String() string {
 func (*DriveRequest_Hold) ProtoMessage() {}
 
 func (x *DriveRequest_Hold) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[29]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2414,7 +2560,7 @@ func (x *DriveRequest_Hold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Hold.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Hold) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 11}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 12}
 }
 
 func (x *DriveRequest_Hold) GetShardCount() int64 {
@@ -2447,7 +2593,7 @@ type DriveRequest_Committed struct {
 
 func (x *DriveRequest_Committed) Reset() {
 	*x = DriveRequest_Committed{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2459,7 +2605,7 @@ func (x *DriveRequest_Committed) String() string {
 func (*DriveRequest_Committed) ProtoMessage() {}
 
 func (x *DriveRequest_Committed) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2472,7 +2618,7 @@ func (x *DriveRequest_Committed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Committed.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Committed) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 12}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 13}
 }
 
 // Fail ends the epoch for all ranks, and blames this one.
@@ -2487,7 +2633,7 @@ type DriveRequest_Fail struct {
 
 func (x *DriveRequest_Fail) Reset() {
 	*x = DriveRequest_Fail{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2499,7 +2645,7 @@ func (x *DriveRequest_Fail) String() string {
 func (*DriveRequest_Fail) ProtoMessage() {}
 
 func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2512,7 +2658,7 @@ func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Fail.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Fail) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 13}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 14}
 }
 
 func (x *DriveRequest_Fail) GetReason() string {
@@ -2541,7 +2687,7 @@ type DriveRequest_Cancel struct {
 
 func (x *DriveRequest_Cancel) Reset() {
 	*x = DriveRequest_Cancel{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2553,7 +2699,7 @@ func (x *DriveRequest_Cancel) String() string {
 func (*DriveRequest_Cancel) ProtoMessage() {}
 
 func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2566,7 +2712,7 @@ func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Cancel.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Cancel) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 14}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 15}
 }
 
 func (x *DriveRequest_Cancel) GetReason() string {
@@ -2586,7 +2732,7 @@ type DriveRequest_Close struct {
 
 func (x *DriveRequest_Close) Reset() {
 	*x = DriveRequest_Close{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2598,7 +2744,7 @@ func (x *DriveRequest_Close) String() string {
 func (*DriveRequest_Close) ProtoMessage() {}
 
 func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2611,7 +2757,7 @@ func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Close.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Close) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 15}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 16}
 }
 
 // Terms is the first message of a session.
@@ -2631,7 +2777,7 @@ type DriveResponse_Terms struct {
 
 func (x *DriveResponse_Terms) Reset() {
 	*x = DriveResponse_Terms{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2643,7 +2789,7 @@ func (x *DriveResponse_Terms) String() string {
 func (*DriveResponse_Terms) ProtoMessage() {}
 
 func (x *DriveResponse_Terms) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2704,7 +2850,7 @@ type DriveResponse_Result struct {
 
 func (x *DriveResponse_Result) Reset() {
 	*x = DriveResponse_Result{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2716,7 +2862,7 @@ func (x *DriveResponse_Result) String() string {
 func (*DriveResponse_Result) ProtoMessage() {}
 
 func (x *DriveResponse_Result) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2794,7 +2940,7 @@ type DriveResponse_Communicator struct {
 
 func (x *DriveResponse_Communicator) Reset() {
 	*x = DriveResponse_Communicator{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2806,7 +2952,7 @@ func (x *DriveResponse_Communicator) String() string {
 func (*DriveResponse_Communicator) ProtoMessage() {}
 
 func (x *DriveResponse_Communicator) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2889,7 +3035,7 @@ type DriveResponse_Peer struct {
 
 func (x *DriveResponse_Peer) Reset() {
 	*x = DriveResponse_Peer{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2901,7 +3047,7 @@ func (x *DriveResponse_Peer) String() string {
 func (*DriveResponse_Peer) ProtoMessage() {}
 
 func (x *DriveResponse_Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2942,7 +3088,7 @@ var File_rankmesh_v1_collective_proto protoreflect.FileDescriptor
 
 const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\n" +
-	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\x91\x12\n" +
+	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\xb7\x14\n" +
 	"\fDriveRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\fcommunicator\x18\x02 \x01(\x04R\fcommunicator\x12:\n" +
@@ -2962,7 +3108,20 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x05evict\x18\x14 \x01(\v2\x1f.rankmesh.v1.DriveRequest.EvictH\x00R\x05evict\x124\n" +
 	"\x04hold\x18\x15 \x01(\v2\x1e.rankmesh.v1.DriveRequest.HoldH\x00R\x04hold\x12C\n" +
 	"\tcommitted\x18\x16 \x01(\v2#.rankmesh.v1.DriveRequest.CommittedH\x00R\tcommitted\x12\x12\n" +
-	"\x04data\x18\x0f \x01(\fR\x04data\x1a-\n" +
+	"\x04data\x18\x0f \x01(\fR\x04data\x122\n" +
+	"\x04note\x18( \x01(\v2\x1e.rankmesh.v1.DriveRequest.NoteR\x04note\x1a\xef\x01\n" +
+	"\x04Note\x127\n" +
+	"\x04kind\x18\x01 \x01(\x0e2#.rankmesh.v1.DriveRequest.Note.KindR\x04kind\x12\x14\n" +
+	"\x05steps\x18\x02 \x01(\x03R\x05steps\x12\x1d\n" +
+	"\n" +
+	"elapsed_ns\x18\x03 \x01(\x03R\telapsedNs\x12\x16\n" +
+	"\x06failed\x18\x04 \x01(\bR\x06failed\"a\n" +
+	"\x04Kind\x12\x14\n" +
+	"\x10KIND_UNSPECIFIED\x10\x00\x12\r\n" +
+	"\tKIND_STEP\x10\x03\x12\x13\n" +
+	"\x0fKIND_CHECKPOINT\x10\x04\x12\x10\n" +
+	"\fKIND_RESTORE\x10\x05\x12\r\n" +
+	"\tKIND_COPY\x10\x06\x1a-\n" +
 	"\x06Attach\x12#\n" +
 	"\rreports_state\x18\n" +
 	" \x01(\bR\freportsState\x1a\xcf\x02\n" +
@@ -3026,14 +3185,15 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x06Cancel\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x1a\a\n" +
 	"\x05CloseB\x06\n" +
-	"\x04call\"\x82\b\n" +
+	"\x04call\"\xae\b\n" +
 	"\rDriveResponse\x128\n" +
 	"\x05terms\x18\x01 \x01(\v2 .rankmesh.v1.DriveResponse.TermsH\x00R\x05terms\x12;\n" +
 	"\x06result\x18\x02 \x01(\v2!.rankmesh.v1.DriveResponse.ResultH\x00R\x06result\x12\x16\n" +
 	"\x06wanted\x18\x03 \x01(\bR\x06wanted\x12\x16\n" +
 	"\x06failed\x18\x04 \x01(\bR\x06failed\x12\x18\n" +
 	"\aevicted\x18\n" +
-	" \x01(\bR\aevicted\x12\x12\n" +
+	" \x01(\bR\aevicted\x12*\n" +
+	"\x05cause\x18( \x01(\v2\x14.rankmesh.v1.FailureR\x05cause\x12\x12\n" +
 	"\x04data\x18\x0f \x01(\fR\x04data\x1a\xa5\x01\n" +
 	"\x05Terms\x12,\n" +
 	"\x12failure_timeout_ms\x18\x01 \x01(\rR\x10failureTimeoutMs\x12!\n" +
@@ -3183,111 +3343,116 @@ func file_rankmesh_v1_collective_proto_rawDescGZIP() []byte {
 	return file_rankmesh_v1_collective_proto_rawDescData
 }
 
-var file_rankmesh_v1_collective_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_rankmesh_v1_collective_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_rankmesh_v1_collective_proto_goTypes = []any{
 	(CollectiveKind)(0),                // 0: rankmesh.v1.CollectiveKind
-	(Failure_Reason)(0),                // 1: rankmesh.v1.Failure.Reason
-	(*DriveRequest)(nil),               // 2: rankmesh.v1.DriveRequest
-	(*DriveResponse)(nil),              // 3: rankmesh.v1.DriveResponse
-	(*ElementType)(nil),                // 4: rankmesh.v1.ElementType
-	(*Grid)(nil),                       // 5: rankmesh.v1.Grid
-	(*Graph)(nil),                      // 6: rankmesh.v1.Graph
-	(*StepProgress)(nil),               // 7: rankmesh.v1.StepProgress
-	(*StepVerdict)(nil),                // 8: rankmesh.v1.StepVerdict
-	(*Failure)(nil),                    // 9: rankmesh.v1.Failure
-	(*Place)(nil),                      // 10: rankmesh.v1.Place
-	(*Block)(nil),                      // 11: rankmesh.v1.Block
-	(*AllreduceRequest)(nil),           // 12: rankmesh.v1.AllreduceRequest
-	(*AllreduceResponse)(nil),          // 13: rankmesh.v1.AllreduceResponse
-	(*AllgatherRequest)(nil),           // 14: rankmesh.v1.AllgatherRequest
-	(*AllgatherResponse)(nil),          // 15: rankmesh.v1.AllgatherResponse
-	(*AlltoallvRequest)(nil),           // 16: rankmesh.v1.AlltoallvRequest
-	(*AlltoallvResponse)(nil),          // 17: rankmesh.v1.AlltoallvResponse
-	(*NeighborAlltoallRequest)(nil),    // 18: rankmesh.v1.NeighborAlltoallRequest
-	(*NeighborAlltoallResponse)(nil),   // 19: rankmesh.v1.NeighborAlltoallResponse
-	(*DriveRequest_Attach)(nil),        // 20: rankmesh.v1.DriveRequest.Attach
-	(*DriveRequest_Collective)(nil),    // 21: rankmesh.v1.DriveRequest.Collective
-	(*DriveRequest_Send)(nil),          // 22: rankmesh.v1.DriveRequest.Send
-	(*DriveRequest_Receive)(nil),       // 23: rankmesh.v1.DriveRequest.Receive
-	(*DriveRequest_Derive)(nil),        // 24: rankmesh.v1.DriveRequest.Derive
-	(*DriveRequest_Group)(nil),         // 25: rankmesh.v1.DriveRequest.Group
-	(*DriveRequest_Split)(nil),         // 26: rankmesh.v1.DriveRequest.Split
-	(*DriveRequest_SubGrid)(nil),       // 27: rankmesh.v1.DriveRequest.SubGrid
-	(*DriveRequest_Reform)(nil),        // 28: rankmesh.v1.DriveRequest.Reform
-	(*DriveRequest_Finish)(nil),        // 29: rankmesh.v1.DriveRequest.Finish
-	(*DriveRequest_Evict)(nil),         // 30: rankmesh.v1.DriveRequest.Evict
-	(*DriveRequest_Hold)(nil),          // 31: rankmesh.v1.DriveRequest.Hold
-	(*DriveRequest_Committed)(nil),     // 32: rankmesh.v1.DriveRequest.Committed
-	(*DriveRequest_Fail)(nil),          // 33: rankmesh.v1.DriveRequest.Fail
-	(*DriveRequest_Cancel)(nil),        // 34: rankmesh.v1.DriveRequest.Cancel
-	(*DriveRequest_Close)(nil),         // 35: rankmesh.v1.DriveRequest.Close
-	(*DriveResponse_Terms)(nil),        // 36: rankmesh.v1.DriveResponse.Terms
-	(*DriveResponse_Result)(nil),       // 37: rankmesh.v1.DriveResponse.Result
-	(*DriveResponse_Communicator)(nil), // 38: rankmesh.v1.DriveResponse.Communicator
-	(*DriveResponse_Peer)(nil),         // 39: rankmesh.v1.DriveResponse.Peer
-	(*wrapperspb.Int32Value)(nil),      // 40: google.protobuf.Int32Value
+	(DriveRequest_Note_Kind)(0),        // 1: rankmesh.v1.DriveRequest.Note.Kind
+	(Failure_Reason)(0),                // 2: rankmesh.v1.Failure.Reason
+	(*DriveRequest)(nil),               // 3: rankmesh.v1.DriveRequest
+	(*DriveResponse)(nil),              // 4: rankmesh.v1.DriveResponse
+	(*ElementType)(nil),                // 5: rankmesh.v1.ElementType
+	(*Grid)(nil),                       // 6: rankmesh.v1.Grid
+	(*Graph)(nil),                      // 7: rankmesh.v1.Graph
+	(*StepProgress)(nil),               // 8: rankmesh.v1.StepProgress
+	(*StepVerdict)(nil),                // 9: rankmesh.v1.StepVerdict
+	(*Failure)(nil),                    // 10: rankmesh.v1.Failure
+	(*Place)(nil),                      // 11: rankmesh.v1.Place
+	(*Block)(nil),                      // 12: rankmesh.v1.Block
+	(*AllreduceRequest)(nil),           // 13: rankmesh.v1.AllreduceRequest
+	(*AllreduceResponse)(nil),          // 14: rankmesh.v1.AllreduceResponse
+	(*AllgatherRequest)(nil),           // 15: rankmesh.v1.AllgatherRequest
+	(*AllgatherResponse)(nil),          // 16: rankmesh.v1.AllgatherResponse
+	(*AlltoallvRequest)(nil),           // 17: rankmesh.v1.AlltoallvRequest
+	(*AlltoallvResponse)(nil),          // 18: rankmesh.v1.AlltoallvResponse
+	(*NeighborAlltoallRequest)(nil),    // 19: rankmesh.v1.NeighborAlltoallRequest
+	(*NeighborAlltoallResponse)(nil),   // 20: rankmesh.v1.NeighborAlltoallResponse
+	(*DriveRequest_Note)(nil),          // 21: rankmesh.v1.DriveRequest.Note
+	(*DriveRequest_Attach)(nil),        // 22: rankmesh.v1.DriveRequest.Attach
+	(*DriveRequest_Collective)(nil),    // 23: rankmesh.v1.DriveRequest.Collective
+	(*DriveRequest_Send)(nil),          // 24: rankmesh.v1.DriveRequest.Send
+	(*DriveRequest_Receive)(nil),       // 25: rankmesh.v1.DriveRequest.Receive
+	(*DriveRequest_Derive)(nil),        // 26: rankmesh.v1.DriveRequest.Derive
+	(*DriveRequest_Group)(nil),         // 27: rankmesh.v1.DriveRequest.Group
+	(*DriveRequest_Split)(nil),         // 28: rankmesh.v1.DriveRequest.Split
+	(*DriveRequest_SubGrid)(nil),       // 29: rankmesh.v1.DriveRequest.SubGrid
+	(*DriveRequest_Reform)(nil),        // 30: rankmesh.v1.DriveRequest.Reform
+	(*DriveRequest_Finish)(nil),        // 31: rankmesh.v1.DriveRequest.Finish
+	(*DriveRequest_Evict)(nil),         // 32: rankmesh.v1.DriveRequest.Evict
+	(*DriveRequest_Hold)(nil),          // 33: rankmesh.v1.DriveRequest.Hold
+	(*DriveRequest_Committed)(nil),     // 34: rankmesh.v1.DriveRequest.Committed
+	(*DriveRequest_Fail)(nil),          // 35: rankmesh.v1.DriveRequest.Fail
+	(*DriveRequest_Cancel)(nil),        // 36: rankmesh.v1.DriveRequest.Cancel
+	(*DriveRequest_Close)(nil),         // 37: rankmesh.v1.DriveRequest.Close
+	(*DriveResponse_Terms)(nil),        // 38: rankmesh.v1.DriveResponse.Terms
+	(*DriveResponse_Result)(nil),       // 39: rankmesh.v1.DriveResponse.Result
+	(*DriveResponse_Communicator)(nil), // 40: rankmesh.v1.DriveResponse.Communicator
+	(*DriveResponse_Peer)(nil),         // 41: rankmesh.v1.DriveResponse.Peer
+	(*wrapperspb.Int32Value)(nil),      // 42: google.protobuf.Int32Value
 }
 var file_rankmesh_v1_collective_proto_depIdxs = []int32{
-	20, // 0: rankmesh.v1.DriveRequest.attach:type_name -> rankmesh.v1.DriveRequest.Attach
-	21, // 1: rankmesh.v1.DriveRequest.collective:type_name -> rankmesh.v1.DriveRequest.Collective
-	22, // 2: rankmesh.v1.DriveRequest.send:type_name -> rankmesh.v1.DriveRequest.Send
-	23, // 3: rankmesh.v1.DriveRequest.receive:type_name -> rankmesh.v1.DriveRequest.Receive
-	24, // 4: rankmesh.v1.DriveRequest.derive:type_name -> rankmesh.v1.DriveRequest.Derive
-	28, // 5: rankmesh.v1.DriveRequest.reform:type_name -> rankmesh.v1.DriveRequest.Reform
-	29, // 6: rankmesh.v1.DriveRequest.finish:type_name -> rankmesh.v1.DriveRequest.Finish
-	33, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
-	34, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
-	35, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
-	30, // 10: rankmesh.v1.DriveRequest.evict:type_name -> rankmesh.v1.DriveRequest.Evict
-	31, // 11: rankmesh.v1.DriveRequest.hold:type_name -> rankmesh.v1.DriveRequest.Hold
-	32, // 12: rankmesh.v1.DriveRequest.committed:type_name -> rankmesh.v1.DriveRequest.Committed
-	36, // 13: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
-	37, // 14: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
-	1,  // 15: rankmesh.v1.Failure.reason:type_name -> rankmesh.v1.Failure.Reason
-	40, // 16: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
-	10, // 17: rankmesh.v1.AllreduceResponse.place:type_name -> rankmesh.v1.Place
-	10, // 18: rankmesh.v1.AllgatherResponse.place:type_name -> rankmesh.v1.Place
-	11, // 19: rankmesh.v1.AlltoallvRequest.blocks:type_name -> rankmesh.v1.Block
-	10, // 20: rankmesh.v1.AlltoallvResponse.place:type_name -> rankmesh.v1.Place
-	11, // 21: rankmesh.v1.AlltoallvResponse.blocks:type_name -> rankmesh.v1.Block
-	11, // 22: rankmesh.v1.NeighborAlltoallRequest.blocks:type_name -> rankmesh.v1.Block
-	5,  // 23: rankmesh.v1.NeighborAlltoallRequest.grid:type_name -> rankmesh.v1.Grid
-	6,  // 24: rankmesh.v1.NeighborAlltoallRequest.graph:type_name -> rankmesh.v1.Graph
-	10, // 25: rankmesh.v1.NeighborAlltoallResponse.place:type_name -> rankmesh.v1.Place
-	11, // 26: rankmesh.v1.NeighborAlltoallResponse.blocks:type_name -> rankmesh.v1.Block
-	0,  // 27: rankmesh.v1.DriveRequest.Collective.kind:type_name -> rankmesh.v1.CollectiveKind
-	4,  // 28: rankmesh.v1.DriveRequest.Collective.type:type_name -> rankmesh.v1.ElementType
-	4,  // 29: rankmesh.v1.DriveRequest.Send.type:type_name -> rankmesh.v1.ElementType
-	4,  // 30: rankmesh.v1.DriveRequest.Receive.type:type_name -> rankmesh.v1.ElementType
-	26, // 31: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
-	5,  // 32: rankmesh.v1.DriveRequest.Derive.cart:type_name -> rankmesh.v1.Grid
-	27, // 33: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
-	6,  // 34: rankmesh.v1.DriveRequest.Derive.graph:type_name -> rankmesh.v1.Graph
-	25, // 35: rankmesh.v1.DriveRequest.Derive.group:type_name -> rankmesh.v1.DriveRequest.Group
-	7,  // 36: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
-	7,  // 37: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
-	9,  // 38: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
-	38, // 39: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
-	39, // 40: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
-	5,  // 41: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
-	6,  // 42: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
-	8,  // 43: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
-	2,  // 44: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
-	12, // 45: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
-	14, // 46: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
-	16, // 47: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
-	18, // 48: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
-	3,  // 49: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
-	13, // 50: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
-	15, // 51: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
-	17, // 52: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
-	19, // 53: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
-	49, // [49:54] is the sub-list for method output_type
-	44, // [44:49] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	22, // 0: rankmesh.v1.DriveRequest.attach:type_name -> rankmesh.v1.DriveRequest.Attach
+	23, // 1: rankmesh.v1.DriveRequest.collective:type_name -> rankmesh.v1.DriveRequest.Collective
+	24, // 2: rankmesh.v1.DriveRequest.send:type_name -> rankmesh.v1.DriveRequest.Send
+	25, // 3: rankmesh.v1.DriveRequest.receive:type_name -> rankmesh.v1.DriveRequest.Receive
+	26, // 4: rankmesh.v1.DriveRequest.derive:type_name -> rankmesh.v1.DriveRequest.Derive
+	30, // 5: rankmesh.v1.DriveRequest.reform:type_name -> rankmesh.v1.DriveRequest.Reform
+	31, // 6: rankmesh.v1.DriveRequest.finish:type_name -> rankmesh.v1.DriveRequest.Finish
+	35, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
+	36, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
+	37, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
+	32, // 10: rankmesh.v1.DriveRequest.evict:type_name -> rankmesh.v1.DriveRequest.Evict
+	33, // 11: rankmesh.v1.DriveRequest.hold:type_name -> rankmesh.v1.DriveRequest.Hold
+	34, // 12: rankmesh.v1.DriveRequest.committed:type_name -> rankmesh.v1.DriveRequest.Committed
+	21, // 13: rankmesh.v1.DriveRequest.note:type_name -> rankmesh.v1.DriveRequest.Note
+	38, // 14: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
+	39, // 15: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
+	10, // 16: rankmesh.v1.DriveResponse.cause:type_name -> rankmesh.v1.Failure
+	2,  // 17: rankmesh.v1.Failure.reason:type_name -> rankmesh.v1.Failure.Reason
+	42, // 18: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
+	11, // 19: rankmesh.v1.AllreduceResponse.place:type_name -> rankmesh.v1.Place
+	11, // 20: rankmesh.v1.AllgatherResponse.place:type_name -> rankmesh.v1.Place
+	12, // 21: rankmesh.v1.AlltoallvRequest.blocks:type_name -> rankmesh.v1.Block
+	11, // 22: rankmesh.v1.AlltoallvResponse.place:type_name -> rankmesh.v1.Place
+	12, // 23: rankmesh.v1.AlltoallvResponse.blocks:type_name -> rankmesh.v1.Block
+	12, // 24: rankmesh.v1.NeighborAlltoallRequest.blocks:type_name -> rankmesh.v1.Block
+	6,  // 25: rankmesh.v1.NeighborAlltoallRequest.grid:type_name -> rankmesh.v1.Grid
+	7,  // 26: rankmesh.v1.NeighborAlltoallRequest.graph:type_name -> rankmesh.v1.Graph
+	11, // 27: rankmesh.v1.NeighborAlltoallResponse.place:type_name -> rankmesh.v1.Place
+	12, // 28: rankmesh.v1.NeighborAlltoallResponse.blocks:type_name -> rankmesh.v1.Block
+	1,  // 29: rankmesh.v1.DriveRequest.Note.kind:type_name -> rankmesh.v1.DriveRequest.Note.Kind
+	0,  // 30: rankmesh.v1.DriveRequest.Collective.kind:type_name -> rankmesh.v1.CollectiveKind
+	5,  // 31: rankmesh.v1.DriveRequest.Collective.type:type_name -> rankmesh.v1.ElementType
+	5,  // 32: rankmesh.v1.DriveRequest.Send.type:type_name -> rankmesh.v1.ElementType
+	5,  // 33: rankmesh.v1.DriveRequest.Receive.type:type_name -> rankmesh.v1.ElementType
+	28, // 34: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
+	6,  // 35: rankmesh.v1.DriveRequest.Derive.cart:type_name -> rankmesh.v1.Grid
+	29, // 36: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
+	7,  // 37: rankmesh.v1.DriveRequest.Derive.graph:type_name -> rankmesh.v1.Graph
+	27, // 38: rankmesh.v1.DriveRequest.Derive.group:type_name -> rankmesh.v1.DriveRequest.Group
+	8,  // 39: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
+	8,  // 40: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
+	10, // 41: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
+	40, // 42: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
+	41, // 43: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
+	6,  // 44: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
+	7,  // 45: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
+	9,  // 46: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
+	3,  // 47: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
+	13, // 48: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
+	15, // 49: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
+	17, // 50: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
+	19, // 51: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
+	4,  // 52: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
+	14, // 53: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
+	16, // 54: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
+	18, // 55: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
+	20, // 56: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
+	52, // [52:57] is the sub-list for method output_type
+	47, // [47:52] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_collective_proto_init() }
@@ -3318,7 +3483,7 @@ func file_rankmesh_v1_collective_proto_init() {
 		(*NeighborAlltoallRequest_Grid)(nil),
 		(*NeighborAlltoallRequest_Graph)(nil),
 	}
-	file_rankmesh_v1_collective_proto_msgTypes[22].OneofWrappers = []any{
+	file_rankmesh_v1_collective_proto_msgTypes[23].OneofWrappers = []any{
 		(*DriveRequest_Derive_Split)(nil),
 		(*DriveRequest_Derive_Cart)(nil),
 		(*DriveRequest_Derive_CartSub)(nil),
@@ -3330,8 +3495,8 @@ func file_rankmesh_v1_collective_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_rankmesh_v1_collective_proto_rawDesc), len(file_rankmesh_v1_collective_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   38,
+			NumEnums:      3,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

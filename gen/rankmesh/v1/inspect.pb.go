@@ -10,6 +10,7 @@ import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -380,8 +381,9 @@ type GetStatusResponse struct {
 	Recent []*CallView `protobuf:"bytes,9,rep,name=recent,proto3" json:"recent,omitempty"`
 	Links  []*LinkView `protobuf:"bytes,10,rep,name=links,proto3" json:"links,omitempty"`
 	// How many epochs this process has entered, and how many of them failed.
-	Epochs        uint64 `protobuf:"varint,11,opt,name=epochs,proto3" json:"epochs,omitempty"`
-	Failures      uint64 `protobuf:"varint,12,opt,name=failures,proto3" json:"failures,omitempty"`
+	Epochs        uint64        `protobuf:"varint,11,opt,name=epochs,proto3" json:"epochs,omitempty"`
+	Failures      uint64        `protobuf:"varint,12,opt,name=failures,proto3" json:"failures,omitempty"`
+	Progress      *ProgressView `protobuf:"bytes,30,opt,name=progress,proto3" json:"progress,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -500,6 +502,102 @@ func (x *GetStatusResponse) GetFailures() uint64 {
 	return 0
 }
 
+func (x *GetStatusResponse) GetProgress() *ProgressView {
+	if x != nil {
+		return x.Progress
+	}
+	return nil
+}
+
+// A ProgressView says how far the rank's program has come.
+type ProgressView struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The steps that it has committed, if it takes steps.
+	Steps *int64 `protobuf:"varint,1,opt,name=steps,proto3,oneof" json:"steps,omitempty"`
+	// The latest checkpoint that this rank wrote or resumed from, if any.
+	CheckpointSteps    *int64               `protobuf:"varint,2,opt,name=checkpoint_steps,json=checkpointSteps,proto3,oneof" json:"checkpoint_steps,omitempty"`
+	CheckpointAge      *durationpb.Duration `protobuf:"bytes,3,opt,name=checkpoint_age,json=checkpointAge,proto3" json:"checkpoint_age,omitempty"`
+	CheckpointFailures uint64               `protobuf:"varint,4,opt,name=checkpoint_failures,json=checkpointFailures,proto3" json:"checkpoint_failures,omitempty"`
+	// This rank has recorded that the run is complete.
+	Finished bool `protobuf:"varint,5,opt,name=finished,proto3" json:"finished,omitempty"`
+	// All the time that this process has spent outside calls.
+	Computing     *durationpb.Duration `protobuf:"bytes,6,opt,name=computing,proto3" json:"computing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProgressView) Reset() {
+	*x = ProgressView{}
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProgressView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProgressView) ProtoMessage() {}
+
+func (x *ProgressView) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProgressView.ProtoReflect.Descriptor instead.
+func (*ProgressView) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ProgressView) GetSteps() int64 {
+	if x != nil && x.Steps != nil {
+		return *x.Steps
+	}
+	return 0
+}
+
+func (x *ProgressView) GetCheckpointSteps() int64 {
+	if x != nil && x.CheckpointSteps != nil {
+		return *x.CheckpointSteps
+	}
+	return 0
+}
+
+func (x *ProgressView) GetCheckpointAge() *durationpb.Duration {
+	if x != nil {
+		return x.CheckpointAge
+	}
+	return nil
+}
+
+func (x *ProgressView) GetCheckpointFailures() uint64 {
+	if x != nil {
+		return x.CheckpointFailures
+	}
+	return 0
+}
+
+func (x *ProgressView) GetFinished() bool {
+	if x != nil {
+		return x.Finished
+	}
+	return false
+}
+
+func (x *ProgressView) GetComputing() *durationpb.Duration {
+	if x != nil {
+		return x.Computing
+	}
+	return nil
+}
+
 type CallView struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Communicator uint64                 `protobuf:"fixed64,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
@@ -526,7 +624,7 @@ type CallView struct {
 
 func (x *CallView) Reset() {
 	*x = CallView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[6]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -538,7 +636,7 @@ func (x *CallView) String() string {
 func (*CallView) ProtoMessage() {}
 
 func (x *CallView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[6]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -551,7 +649,7 @@ func (x *CallView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallView.ProtoReflect.Descriptor instead.
 func (*CallView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{6}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *CallView) GetCommunicator() uint64 {
@@ -655,7 +753,7 @@ type LinkView struct {
 
 func (x *LinkView) Reset() {
 	*x = LinkView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -667,7 +765,7 @@ func (x *LinkView) String() string {
 func (*LinkView) ProtoMessage() {}
 
 func (x *LinkView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -680,7 +778,7 @@ func (x *LinkView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkView.ProtoReflect.Descriptor instead.
 func (*LinkView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{7}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *LinkView) GetRank() int32 {
@@ -732,6 +830,507 @@ func (x *LinkView) GetWaited() *durationpb.Duration {
 	return nil
 }
 
+type GetRecordRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Return only the latest events. By default all are returned, up to 4096.
+	MaxEvents     *uint32 `protobuf:"varint,1,opt,name=max_events,json=maxEvents,proto3,oneof" json:"max_events,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetRecordRequest) Reset() {
+	*x = GetRecordRequest{}
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetRecordRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetRecordRequest) ProtoMessage() {}
+
+func (x *GetRecordRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetRecordRequest.ProtoReflect.Descriptor instead.
+func (*GetRecordRequest) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *GetRecordRequest) GetMaxEvents() uint32 {
+	if x != nil && x.MaxEvents != nil {
+		return *x.MaxEvents
+	}
+	return 0
+}
+
+type GetRecordResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Job   string                 `protobuf:"bytes,1,opt,name=job,proto3" json:"job,omitempty"`
+	// Tells this run of the job from others, whose epochs have the same numbers.
+	Run   string `protobuf:"bytes,2,opt,name=run,proto3" json:"run,omitempty"`
+	Epoch int64  `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Rank  *int32 `protobuf:"varint,4,opt,name=rank,proto3,oneof" json:"rank,omitempty"`
+	Name  string `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
+	// When the record was taken, by the rank's clock.
+	Time *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
+	// Calls are in the order of their beginning, and other events of their end.
+	Events []*EventView `protobuf:"bytes,7,rep,name=events,proto3" json:"events,omitempty"`
+	// This epoch's running totals, oldest first. The last is taken at time.
+	Samples []*SampleView `protobuf:"bytes,8,rep,name=samples,proto3" json:"samples,omitempty"`
+	// What the TCP connections to each peer have carried. The past fades alike in
+	// these figures and the two below, so only their ratios have a meaning.
+	Flows      []*FlowView          `protobuf:"bytes,9,rep,name=flows,proto3" json:"flows,omitempty"`
+	FlowWindow *durationpb.Duration `protobuf:"bytes,10,opt,name=flow_window,json=flowWindow,proto3" json:"flow_window,omitempty"`
+	// How long any flow was backlogged.
+	Backlogged    *durationpb.Duration `protobuf:"bytes,11,opt,name=backlogged,proto3" json:"backlogged,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetRecordResponse) Reset() {
+	*x = GetRecordResponse{}
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetRecordResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetRecordResponse) ProtoMessage() {}
+
+func (x *GetRecordResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetRecordResponse.ProtoReflect.Descriptor instead.
+func (*GetRecordResponse) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *GetRecordResponse) GetJob() string {
+	if x != nil {
+		return x.Job
+	}
+	return ""
+}
+
+func (x *GetRecordResponse) GetRun() string {
+	if x != nil {
+		return x.Run
+	}
+	return ""
+}
+
+func (x *GetRecordResponse) GetEpoch() int64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *GetRecordResponse) GetRank() int32 {
+	if x != nil && x.Rank != nil {
+		return *x.Rank
+	}
+	return 0
+}
+
+func (x *GetRecordResponse) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *GetRecordResponse) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *GetRecordResponse) GetEvents() []*EventView {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
+
+func (x *GetRecordResponse) GetSamples() []*SampleView {
+	if x != nil {
+		return x.Samples
+	}
+	return nil
+}
+
+func (x *GetRecordResponse) GetFlows() []*FlowView {
+	if x != nil {
+		return x.Flows
+	}
+	return nil
+}
+
+func (x *GetRecordResponse) GetFlowWindow() *durationpb.Duration {
+	if x != nil {
+		return x.FlowWindow
+	}
+	return nil
+}
+
+func (x *GetRecordResponse) GetBacklogged() *durationpb.Duration {
+	if x != nil {
+		return x.Backlogged
+	}
+	return nil
+}
+
+type EventView struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "collective", "message", "step", "checkpoint", "restore", "copy",
+	// "membership" or "finish".
+	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	// A collective's name; "send" or "recv"; "join", "reform" or "failure"; or the kind.
+	Name         string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Begin        *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=begin,proto3" json:"begin,omitempty"`
+	Elapsed      *durationpb.Duration   `protobuf:"bytes,4,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	Running      bool                   `protobuf:"varint,5,opt,name=running,proto3" json:"running,omitempty"`
+	Failed       bool                   `protobuf:"varint,6,opt,name=failed,proto3" json:"failed,omitempty"`
+	Epoch        int64                  `protobuf:"varint,7,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Communicator uint64                 `protobuf:"fixed64,8,opt,name=communicator,proto3" json:"communicator,omitempty"`
+	// The number of ranks in the communicator, or in the epoch.
+	Size int32 `protobuf:"varint,9,opt,name=size,proto3" json:"size,omitempty"`
+	// A collective's number on its communicator.
+	Sequence  uint64 `protobuf:"varint,10,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Algorithm string `protobuf:"bytes,11,opt,name=algorithm,proto3" json:"algorithm,omitempty"`
+	// Its first 55 bytes.
+	Label string `protobuf:"bytes,12,opt,name=label,proto3" json:"label,omitempty"`
+	// The length of the longer of the caller's buffers.
+	Bytes int64 `protobuf:"varint,13,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// The rank that a collective last waited for, the other end of a message, or
+	// the rank at fault.
+	Peer *int32 `protobuf:"varint,14,opt,name=peer,proto3,oneof" json:"peer,omitempty"`
+	// A message's tag; -1 for any.
+	Tag *int64 `protobuf:"varint,15,opt,name=tag,proto3,oneof" json:"tag,omitempty"`
+	// The count of steps in the state after a step, checkpoint or restore.
+	Steps *int64 `protobuf:"varint,16,opt,name=steps,proto3,oneof" json:"steps,omitempty"`
+	// Why an epoch failed.
+	Cause         string `protobuf:"bytes,17,opt,name=cause,proto3" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EventView) Reset() {
+	*x = EventView{}
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EventView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EventView) ProtoMessage() {}
+
+func (x *EventView) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EventView.ProtoReflect.Descriptor instead.
+func (*EventView) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *EventView) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *EventView) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *EventView) GetBegin() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Begin
+	}
+	return nil
+}
+
+func (x *EventView) GetElapsed() *durationpb.Duration {
+	if x != nil {
+		return x.Elapsed
+	}
+	return nil
+}
+
+func (x *EventView) GetRunning() bool {
+	if x != nil {
+		return x.Running
+	}
+	return false
+}
+
+func (x *EventView) GetFailed() bool {
+	if x != nil {
+		return x.Failed
+	}
+	return false
+}
+
+func (x *EventView) GetEpoch() int64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *EventView) GetCommunicator() uint64 {
+	if x != nil {
+		return x.Communicator
+	}
+	return 0
+}
+
+func (x *EventView) GetSize() int32 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *EventView) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *EventView) GetAlgorithm() string {
+	if x != nil {
+		return x.Algorithm
+	}
+	return ""
+}
+
+func (x *EventView) GetLabel() string {
+	if x != nil {
+		return x.Label
+	}
+	return ""
+}
+
+func (x *EventView) GetBytes() int64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *EventView) GetPeer() int32 {
+	if x != nil && x.Peer != nil {
+		return *x.Peer
+	}
+	return 0
+}
+
+func (x *EventView) GetTag() int64 {
+	if x != nil && x.Tag != nil {
+		return *x.Tag
+	}
+	return 0
+}
+
+func (x *EventView) GetSteps() int64 {
+	if x != nil && x.Steps != nil {
+		return *x.Steps
+	}
+	return 0
+}
+
+func (x *EventView) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+type SampleView struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How long before the record's time it was taken.
+	Age *durationpb.Duration `protobuf:"bytes,1,opt,name=age,proto3" json:"age,omitempty"`
+	// The time for which at least one call has been in progress.
+	InCalls *durationpb.Duration `protobuf:"bytes,2,opt,name=in_calls,json=inCalls,proto3" json:"in_calls,omitempty"`
+	// The calls begun, and those of them that were collectives among all ranks.
+	Calls         uint64 `protobuf:"varint,3,opt,name=calls,proto3" json:"calls,omitempty"`
+	WorldCalls    uint64 `protobuf:"varint,4,opt,name=world_calls,json=worldCalls,proto3" json:"world_calls,omitempty"`
+	Steps         uint64 `protobuf:"varint,5,opt,name=steps,proto3" json:"steps,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SampleView) Reset() {
+	*x = SampleView{}
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SampleView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SampleView) ProtoMessage() {}
+
+func (x *SampleView) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SampleView.ProtoReflect.Descriptor instead.
+func (*SampleView) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *SampleView) GetAge() *durationpb.Duration {
+	if x != nil {
+		return x.Age
+	}
+	return nil
+}
+
+func (x *SampleView) GetInCalls() *durationpb.Duration {
+	if x != nil {
+		return x.InCalls
+	}
+	return nil
+}
+
+func (x *SampleView) GetCalls() uint64 {
+	if x != nil {
+		return x.Calls
+	}
+	return 0
+}
+
+func (x *SampleView) GetWorldCalls() uint64 {
+	if x != nil {
+		return x.WorldCalls
+	}
+	return 0
+}
+
+func (x *SampleView) GetSteps() uint64 {
+	if x != nil {
+		return x.Steps
+	}
+	return 0
+}
+
+type FlowView struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Peer  *int32                 `protobuf:"varint,1,opt,name=peer,proto3,oneof" json:"peer,omitempty"`
+	// Bytes that the peer has acknowledged.
+	Bytes uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// How long data has waited for the network, and not for the peer to read.
+	Backlogged    *durationpb.Duration `protobuf:"bytes,3,opt,name=backlogged,proto3" json:"backlogged,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FlowView) Reset() {
+	*x = FlowView{}
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FlowView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FlowView) ProtoMessage() {}
+
+func (x *FlowView) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FlowView.ProtoReflect.Descriptor instead.
+func (*FlowView) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *FlowView) GetPeer() int32 {
+	if x != nil && x.Peer != nil {
+		return *x.Peer
+	}
+	return 0
+}
+
+func (x *FlowView) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *FlowView) GetBacklogged() *durationpb.Duration {
+	if x != nil {
+		return x.Backlogged
+	}
+	return nil
+}
+
 type ListAlgorithmsRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -740,7 +1339,7 @@ type ListAlgorithmsRequest struct {
 
 func (x *ListAlgorithmsRequest) Reset() {
 	*x = ListAlgorithmsRequest{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -752,7 +1351,7 @@ func (x *ListAlgorithmsRequest) String() string {
 func (*ListAlgorithmsRequest) ProtoMessage() {}
 
 func (x *ListAlgorithmsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -765,7 +1364,7 @@ func (x *ListAlgorithmsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAlgorithmsRequest.ProtoReflect.Descriptor instead.
 func (*ListAlgorithmsRequest) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{8}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{14}
 }
 
 type ListAlgorithmsResponse struct {
@@ -777,7 +1376,7 @@ type ListAlgorithmsResponse struct {
 
 func (x *ListAlgorithmsResponse) Reset() {
 	*x = ListAlgorithmsResponse{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -789,7 +1388,7 @@ func (x *ListAlgorithmsResponse) String() string {
 func (*ListAlgorithmsResponse) ProtoMessage() {}
 
 func (x *ListAlgorithmsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -802,7 +1401,7 @@ func (x *ListAlgorithmsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAlgorithmsResponse.ProtoReflect.Descriptor instead.
 func (*ListAlgorithmsResponse) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{9}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListAlgorithmsResponse) GetAlgorithms() []*AlgorithmView {
@@ -824,7 +1423,7 @@ type AlgorithmView struct {
 
 func (x *AlgorithmView) Reset() {
 	*x = AlgorithmView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -836,7 +1435,7 @@ func (x *AlgorithmView) String() string {
 func (*AlgorithmView) ProtoMessage() {}
 
 func (x *AlgorithmView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -849,7 +1448,7 @@ func (x *AlgorithmView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AlgorithmView.ProtoReflect.Descriptor instead.
 func (*AlgorithmView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{10}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AlgorithmView) GetCollective() string {
@@ -884,7 +1483,7 @@ var File_rankmesh_v1_inspect_proto protoreflect.FileDescriptor
 
 const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\n" +
-	"\x19rankmesh/v1/inspect.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/duration.proto\"\x14\n" +
+	"\x19rankmesh/v1/inspect.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x14\n" +
 	"\x12GetTopologyRequest\"\xeb\x01\n" +
 	"\x13GetTopologyResponse\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\tR\x03job\x12\x14\n" +
@@ -912,7 +1511,7 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\asources\x18\b \x03(\x05R\asources\x12\"\n" +
 	"\fdestinations\x18\t \x03(\x05R\fdestinationsB\a\n" +
 	"\x05_rank\"\x12\n" +
-	"\x10GetStatusRequest\"\xf2\x02\n" +
+	"\x10GetStatusRequest\"\xa9\x03\n" +
 	"\x11GetStatusResponse\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\tR\x03job\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x03R\x05epoch\x12\x17\n" +
@@ -926,8 +1525,18 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\x05links\x18\n" +
 	" \x03(\v2\x15.rankmesh.v1.LinkViewR\x05links\x12\x16\n" +
 	"\x06epochs\x18\v \x01(\x04R\x06epochs\x12\x1a\n" +
-	"\bfailures\x18\f \x01(\x04R\bfailuresB\a\n" +
-	"\x05_rank\"\xf6\x02\n" +
+	"\bfailures\x18\f \x01(\x04R\bfailures\x125\n" +
+	"\bprogress\x18\x1e \x01(\v2\x19.rankmesh.v1.ProgressViewR\bprogressB\a\n" +
+	"\x05_rank\"\xc0\x02\n" +
+	"\fProgressView\x12\x19\n" +
+	"\x05steps\x18\x01 \x01(\x03H\x00R\x05steps\x88\x01\x01\x12.\n" +
+	"\x10checkpoint_steps\x18\x02 \x01(\x03H\x01R\x0fcheckpointSteps\x88\x01\x01\x12@\n" +
+	"\x0echeckpoint_age\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\rcheckpointAge\x12/\n" +
+	"\x13checkpoint_failures\x18\x04 \x01(\x04R\x12checkpointFailures\x12\x1a\n" +
+	"\bfinished\x18\x05 \x01(\bR\bfinished\x127\n" +
+	"\tcomputing\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\tcomputingB\b\n" +
+	"\x06_stepsB\x13\n" +
+	"\x11_checkpoint_steps\"\xf6\x02\n" +
 	"\bCallView\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x06R\fcommunicator\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x1e\n" +
@@ -957,7 +1566,65 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"sent_bytes\x18\x05 \x01(\x04R\tsentBytes\x12%\n" +
 	"\x0ereceived_bytes\x18\x06 \x01(\x04R\rreceivedBytes\x121\n" +
 	"\x06waited\x18\a \x01(\v2\x19.google.protobuf.DurationR\x06waitedB\a\n" +
-	"\x05_rank\"\x17\n" +
+	"\x05_rank\"E\n" +
+	"\x10GetRecordRequest\x12\"\n" +
+	"\n" +
+	"max_events\x18\x01 \x01(\rH\x00R\tmaxEvents\x88\x01\x01B\r\n" +
+	"\v_max_events\"\xba\x03\n" +
+	"\x11GetRecordResponse\x12\x10\n" +
+	"\x03job\x18\x01 \x01(\tR\x03job\x12\x10\n" +
+	"\x03run\x18\x02 \x01(\tR\x03run\x12\x14\n" +
+	"\x05epoch\x18\x03 \x01(\x03R\x05epoch\x12\x17\n" +
+	"\x04rank\x18\x04 \x01(\x05H\x00R\x04rank\x88\x01\x01\x12\x12\n" +
+	"\x04name\x18\x05 \x01(\tR\x04name\x12.\n" +
+	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12.\n" +
+	"\x06events\x18\a \x03(\v2\x16.rankmesh.v1.EventViewR\x06events\x121\n" +
+	"\asamples\x18\b \x03(\v2\x17.rankmesh.v1.SampleViewR\asamples\x12+\n" +
+	"\x05flows\x18\t \x03(\v2\x15.rankmesh.v1.FlowViewR\x05flows\x12:\n" +
+	"\vflow_window\x18\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"flowWindow\x129\n" +
+	"\n" +
+	"backlogged\x18\v \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"backloggedB\a\n" +
+	"\x05_rank\"\xfc\x03\n" +
+	"\tEventView\x12\x12\n" +
+	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x120\n" +
+	"\x05begin\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05begin\x123\n" +
+	"\aelapsed\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x12\x18\n" +
+	"\arunning\x18\x05 \x01(\bR\arunning\x12\x16\n" +
+	"\x06failed\x18\x06 \x01(\bR\x06failed\x12\x14\n" +
+	"\x05epoch\x18\a \x01(\x03R\x05epoch\x12\"\n" +
+	"\fcommunicator\x18\b \x01(\x06R\fcommunicator\x12\x12\n" +
+	"\x04size\x18\t \x01(\x05R\x04size\x12\x1a\n" +
+	"\bsequence\x18\n" +
+	" \x01(\x04R\bsequence\x12\x1c\n" +
+	"\talgorithm\x18\v \x01(\tR\talgorithm\x12\x14\n" +
+	"\x05label\x18\f \x01(\tR\x05label\x12\x14\n" +
+	"\x05bytes\x18\r \x01(\x03R\x05bytes\x12\x17\n" +
+	"\x04peer\x18\x0e \x01(\x05H\x00R\x04peer\x88\x01\x01\x12\x15\n" +
+	"\x03tag\x18\x0f \x01(\x03H\x01R\x03tag\x88\x01\x01\x12\x19\n" +
+	"\x05steps\x18\x10 \x01(\x03H\x02R\x05steps\x88\x01\x01\x12\x14\n" +
+	"\x05cause\x18\x11 \x01(\tR\x05causeB\a\n" +
+	"\x05_peerB\x06\n" +
+	"\x04_tagB\b\n" +
+	"\x06_steps\"\xbc\x01\n" +
+	"\n" +
+	"SampleView\x12+\n" +
+	"\x03age\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x03age\x124\n" +
+	"\bin_calls\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\ainCalls\x12\x14\n" +
+	"\x05calls\x18\x03 \x01(\x04R\x05calls\x12\x1f\n" +
+	"\vworld_calls\x18\x04 \x01(\x04R\n" +
+	"worldCalls\x12\x14\n" +
+	"\x05steps\x18\x05 \x01(\x04R\x05steps\"}\n" +
+	"\bFlowView\x12\x17\n" +
+	"\x04peer\x18\x01 \x01(\x05H\x00R\x04peer\x88\x01\x01\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x129\n" +
+	"\n" +
+	"backlogged\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"backloggedB\a\n" +
+	"\x05_peer\"\x17\n" +
 	"\x15ListAlgorithmsRequest\"T\n" +
 	"\x16ListAlgorithmsResponse\x12:\n" +
 	"\n" +
@@ -969,10 +1636,11 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"collective\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\aaliases\x18\x03 \x03(\tR\aaliases\x12 \n" +
-	"\vdescription\x18\x04 \x01(\tR\vdescription2\x98\x02\n" +
+	"\vdescription\x18\x04 \x01(\tR\vdescription2\xe9\x02\n" +
 	"\x0eInspectService\x12U\n" +
 	"\vGetTopology\x12\x1f.rankmesh.v1.GetTopologyRequest\x1a .rankmesh.v1.GetTopologyResponse\"\x03\x90\x02\x01\x12O\n" +
-	"\tGetStatus\x12\x1d.rankmesh.v1.GetStatusRequest\x1a\x1e.rankmesh.v1.GetStatusResponse\"\x03\x90\x02\x01\x12^\n" +
+	"\tGetStatus\x12\x1d.rankmesh.v1.GetStatusRequest\x1a\x1e.rankmesh.v1.GetStatusResponse\"\x03\x90\x02\x01\x12O\n" +
+	"\tGetRecord\x12\x1d.rankmesh.v1.GetRecordRequest\x1a\x1e.rankmesh.v1.GetRecordResponse\"\x03\x90\x02\x01\x12^\n" +
 	"\x0eListAlgorithms\x12\".rankmesh.v1.ListAlgorithmsRequest\x1a#.rankmesh.v1.ListAlgorithmsResponse\"\x03\x90\x02\x01B9Z7github.com/rankmesh/rankmesh/gen/rankmesh/v1;rankmeshv1b\x06proto3"
 
 var (
@@ -987,7 +1655,7 @@ func file_rankmesh_v1_inspect_proto_rawDescGZIP() []byte {
 	return file_rankmesh_v1_inspect_proto_rawDescData
 }
 
-var file_rankmesh_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_rankmesh_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_rankmesh_v1_inspect_proto_goTypes = []any{
 	(*GetTopologyRequest)(nil),     // 0: rankmesh.v1.GetTopologyRequest
 	(*GetTopologyResponse)(nil),    // 1: rankmesh.v1.GetTopologyResponse
@@ -995,34 +1663,57 @@ var file_rankmesh_v1_inspect_proto_goTypes = []any{
 	(*CommunicatorView)(nil),       // 3: rankmesh.v1.CommunicatorView
 	(*GetStatusRequest)(nil),       // 4: rankmesh.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),      // 5: rankmesh.v1.GetStatusResponse
-	(*CallView)(nil),               // 6: rankmesh.v1.CallView
-	(*LinkView)(nil),               // 7: rankmesh.v1.LinkView
-	(*ListAlgorithmsRequest)(nil),  // 8: rankmesh.v1.ListAlgorithmsRequest
-	(*ListAlgorithmsResponse)(nil), // 9: rankmesh.v1.ListAlgorithmsResponse
-	(*AlgorithmView)(nil),          // 10: rankmesh.v1.AlgorithmView
-	(*durationpb.Duration)(nil),    // 11: google.protobuf.Duration
+	(*ProgressView)(nil),           // 6: rankmesh.v1.ProgressView
+	(*CallView)(nil),               // 7: rankmesh.v1.CallView
+	(*LinkView)(nil),               // 8: rankmesh.v1.LinkView
+	(*GetRecordRequest)(nil),       // 9: rankmesh.v1.GetRecordRequest
+	(*GetRecordResponse)(nil),      // 10: rankmesh.v1.GetRecordResponse
+	(*EventView)(nil),              // 11: rankmesh.v1.EventView
+	(*SampleView)(nil),             // 12: rankmesh.v1.SampleView
+	(*FlowView)(nil),               // 13: rankmesh.v1.FlowView
+	(*ListAlgorithmsRequest)(nil),  // 14: rankmesh.v1.ListAlgorithmsRequest
+	(*ListAlgorithmsResponse)(nil), // 15: rankmesh.v1.ListAlgorithmsResponse
+	(*AlgorithmView)(nil),          // 16: rankmesh.v1.AlgorithmView
+	(*durationpb.Duration)(nil),    // 17: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 18: google.protobuf.Timestamp
 }
 var file_rankmesh_v1_inspect_proto_depIdxs = []int32{
 	2,  // 0: rankmesh.v1.GetTopologyResponse.members:type_name -> rankmesh.v1.MemberView
 	3,  // 1: rankmesh.v1.GetTopologyResponse.communicators:type_name -> rankmesh.v1.CommunicatorView
-	6,  // 2: rankmesh.v1.GetStatusResponse.calls:type_name -> rankmesh.v1.CallView
-	6,  // 3: rankmesh.v1.GetStatusResponse.recent:type_name -> rankmesh.v1.CallView
-	7,  // 4: rankmesh.v1.GetStatusResponse.links:type_name -> rankmesh.v1.LinkView
-	11, // 5: rankmesh.v1.CallView.elapsed:type_name -> google.protobuf.Duration
-	11, // 6: rankmesh.v1.LinkView.round_trip:type_name -> google.protobuf.Duration
-	11, // 7: rankmesh.v1.LinkView.waited:type_name -> google.protobuf.Duration
-	10, // 8: rankmesh.v1.ListAlgorithmsResponse.algorithms:type_name -> rankmesh.v1.AlgorithmView
-	0,  // 9: rankmesh.v1.InspectService.GetTopology:input_type -> rankmesh.v1.GetTopologyRequest
-	4,  // 10: rankmesh.v1.InspectService.GetStatus:input_type -> rankmesh.v1.GetStatusRequest
-	8,  // 11: rankmesh.v1.InspectService.ListAlgorithms:input_type -> rankmesh.v1.ListAlgorithmsRequest
-	1,  // 12: rankmesh.v1.InspectService.GetTopology:output_type -> rankmesh.v1.GetTopologyResponse
-	5,  // 13: rankmesh.v1.InspectService.GetStatus:output_type -> rankmesh.v1.GetStatusResponse
-	9,  // 14: rankmesh.v1.InspectService.ListAlgorithms:output_type -> rankmesh.v1.ListAlgorithmsResponse
-	12, // [12:15] is the sub-list for method output_type
-	9,  // [9:12] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	7,  // 2: rankmesh.v1.GetStatusResponse.calls:type_name -> rankmesh.v1.CallView
+	7,  // 3: rankmesh.v1.GetStatusResponse.recent:type_name -> rankmesh.v1.CallView
+	8,  // 4: rankmesh.v1.GetStatusResponse.links:type_name -> rankmesh.v1.LinkView
+	6,  // 5: rankmesh.v1.GetStatusResponse.progress:type_name -> rankmesh.v1.ProgressView
+	17, // 6: rankmesh.v1.ProgressView.checkpoint_age:type_name -> google.protobuf.Duration
+	17, // 7: rankmesh.v1.ProgressView.computing:type_name -> google.protobuf.Duration
+	17, // 8: rankmesh.v1.CallView.elapsed:type_name -> google.protobuf.Duration
+	17, // 9: rankmesh.v1.LinkView.round_trip:type_name -> google.protobuf.Duration
+	17, // 10: rankmesh.v1.LinkView.waited:type_name -> google.protobuf.Duration
+	18, // 11: rankmesh.v1.GetRecordResponse.time:type_name -> google.protobuf.Timestamp
+	11, // 12: rankmesh.v1.GetRecordResponse.events:type_name -> rankmesh.v1.EventView
+	12, // 13: rankmesh.v1.GetRecordResponse.samples:type_name -> rankmesh.v1.SampleView
+	13, // 14: rankmesh.v1.GetRecordResponse.flows:type_name -> rankmesh.v1.FlowView
+	17, // 15: rankmesh.v1.GetRecordResponse.flow_window:type_name -> google.protobuf.Duration
+	17, // 16: rankmesh.v1.GetRecordResponse.backlogged:type_name -> google.protobuf.Duration
+	18, // 17: rankmesh.v1.EventView.begin:type_name -> google.protobuf.Timestamp
+	17, // 18: rankmesh.v1.EventView.elapsed:type_name -> google.protobuf.Duration
+	17, // 19: rankmesh.v1.SampleView.age:type_name -> google.protobuf.Duration
+	17, // 20: rankmesh.v1.SampleView.in_calls:type_name -> google.protobuf.Duration
+	17, // 21: rankmesh.v1.FlowView.backlogged:type_name -> google.protobuf.Duration
+	16, // 22: rankmesh.v1.ListAlgorithmsResponse.algorithms:type_name -> rankmesh.v1.AlgorithmView
+	0,  // 23: rankmesh.v1.InspectService.GetTopology:input_type -> rankmesh.v1.GetTopologyRequest
+	4,  // 24: rankmesh.v1.InspectService.GetStatus:input_type -> rankmesh.v1.GetStatusRequest
+	9,  // 25: rankmesh.v1.InspectService.GetRecord:input_type -> rankmesh.v1.GetRecordRequest
+	14, // 26: rankmesh.v1.InspectService.ListAlgorithms:input_type -> rankmesh.v1.ListAlgorithmsRequest
+	1,  // 27: rankmesh.v1.InspectService.GetTopology:output_type -> rankmesh.v1.GetTopologyResponse
+	5,  // 28: rankmesh.v1.InspectService.GetStatus:output_type -> rankmesh.v1.GetStatusResponse
+	10, // 29: rankmesh.v1.InspectService.GetRecord:output_type -> rankmesh.v1.GetRecordResponse
+	15, // 30: rankmesh.v1.InspectService.ListAlgorithms:output_type -> rankmesh.v1.ListAlgorithmsResponse
+	27, // [27:31] is the sub-list for method output_type
+	23, // [23:27] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_inspect_proto_init() }
@@ -1036,13 +1727,18 @@ func file_rankmesh_v1_inspect_proto_init() {
 	file_rankmesh_v1_inspect_proto_msgTypes[5].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[6].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[7].OneofWrappers = []any{}
+	file_rankmesh_v1_inspect_proto_msgTypes[8].OneofWrappers = []any{}
+	file_rankmesh_v1_inspect_proto_msgTypes[9].OneofWrappers = []any{}
+	file_rankmesh_v1_inspect_proto_msgTypes[10].OneofWrappers = []any{}
+	file_rankmesh_v1_inspect_proto_msgTypes[11].OneofWrappers = []any{}
+	file_rankmesh_v1_inspect_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_rankmesh_v1_inspect_proto_rawDesc), len(file_rankmesh_v1_inspect_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	InspectService_GetTopology_FullMethodName    = "/rankmesh.v1.InspectService/GetTopology"
 	InspectService_GetStatus_FullMethodName      = "/rankmesh.v1.InspectService/GetStatus"
+	InspectService_GetRecord_FullMethodName      = "/rankmesh.v1.InspectService/GetRecord"
 	InspectService_ListAlgorithms_FullMethodName = "/rankmesh.v1.InspectService/ListAlgorithms"
 )
 
@@ -36,6 +37,9 @@ type InspectServiceClient interface {
 	GetTopology(ctx context.Context, in *GetTopologyRequest, opts ...grpc.CallOption) (*GetTopologyResponse, error)
 	// GetStatus shows the calls in progress, the recent calls and the links.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
+	// GetRecord returns the flight recorder's contents. A rank writes the same
+	// message, as JSON, to RANKMESH_RECORD_DIR when an epoch fails.
+	GetRecord(ctx context.Context, in *GetRecordRequest, opts ...grpc.CallOption) (*GetRecordResponse, error)
 	// ListAlgorithms lists the algorithms that this rank has.
 	ListAlgorithms(ctx context.Context, in *ListAlgorithmsRequest, opts ...grpc.CallOption) (*ListAlgorithmsResponse, error)
 }
@@ -68,6 +72,16 @@ func (c *inspectServiceClient) GetStatus(ctx context.Context, in *GetStatusReque
 	return out, nil
 }
 
+func (c *inspectServiceClient) GetRecord(ctx context.Context, in *GetRecordRequest, opts ...grpc.CallOption) (*GetRecordResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetRecordResponse)
+	err := c.cc.Invoke(ctx, InspectService_GetRecord_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *inspectServiceClient) ListAlgorithms(ctx context.Context, in *ListAlgorithmsRequest, opts ...grpc.CallOption) (*ListAlgorithmsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListAlgorithmsResponse)
@@ -90,6 +104,9 @@ type InspectServiceServer interface {
 	GetTopology(context.Context, *GetTopologyRequest) (*GetTopologyResponse, error)
 	// GetStatus shows the calls in progress, the recent calls and the links.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
+	// GetRecord returns the flight recorder's contents. A rank writes the same
+	// message, as JSON, to RANKMESH_RECORD_DIR when an epoch fails.
+	GetRecord(context.Context, *GetRecordRequest) (*GetRecordResponse, error)
 	// ListAlgorithms lists the algorithms that this rank has.
 	ListAlgorithms(context.Context, *ListAlgorithmsRequest) (*ListAlgorithmsResponse, error)
 	mustEmbedUnimplementedInspectServiceServer()
@@ -107,6 +124,9 @@ func (UnimplementedInspectServiceServer) GetTopology(context.Context, *GetTopolo
 }
 func (UnimplementedInspectServiceServer) GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetStatus not implemented")
+}
+func (UnimplementedInspectServiceServer) GetRecord(context.Context, *GetRecordRequest) (*GetRecordResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetRecord not implemented")
 }
 func (UnimplementedInspectServiceServer) ListAlgorithms(context.Context, *ListAlgorithmsRequest) (*ListAlgorithmsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListAlgorithms not implemented")
@@ -168,6 +188,24 @@ func _InspectService_GetStatus_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InspectService_GetRecord_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetRecordRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InspectServiceServer).GetRecord(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InspectService_GetRecord_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InspectServiceServer).GetRecord(ctx, req.(*GetRecordRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _InspectService_ListAlgorithms_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListAlgorithmsRequest)
 	if err := dec(in); err != nil {
@@ -200,6 +238,10 @@ var InspectService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetStatus",
 			Handler:    _InspectService_GetStatus_Handler,
+		},
+		{
+			MethodName: "GetRecord",
+			Handler:    _InspectService_GetRecord_Handler,
 		},
 		{
 			MethodName: "ListAlgorithms",

@@ -33,6 +33,8 @@ type Session struct {
 
 	wanted, failed, evicted, closing atomic.Bool
 
+	loggedEpoch int64 // see logFailure
+
 	mu        sync.Mutex
 	lastID    uint64
 	calls     map[uint64]*Call
@@ -189,6 +191,7 @@ func (s *Session) receive() error {
 			s.wanted.Store(in.Message.GetWanted())
 			s.failed.Store(in.Message.GetFailed())
 			s.evicted.Store(in.Message.GetEvicted())
+			s.logFailure(in.Message.GetCause())
 			result := in.Message.GetResult()
 			if result == nil {
 				continue

@@ -11,6 +11,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
@@ -47,6 +48,7 @@ func (r *comm) Verdict() membership.Verdict  { return drive.Verdict(r.described)
 func (r *comm) Logger() *slog.Logger         { return r.config.Logger }
 func (r *comm) Debug() bool                  { return r.config.Debug }
 func (r *comm) Wanted() bool                 { return r.session.Wanted() }
+func (r *comm) Record(note recorder.Note)    { r.session.Record(note) }
 
 // do makes a call on the communicator.
 func (r *comm) do(ctx context.Context, c *drive.Call) error {

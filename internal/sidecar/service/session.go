@@ -146,16 +146,16 @@ func (n *session) heartbeat(ctx context.Context, timeout time.Duration) {
 }
 
 func (n *session) epochFlags() (wanted, failed bool) {
-	n.mu.Lock()
-	world := n.world
-	n.mu.Unlock()
+	world := n.currentWorld()
 	return world != nil && world.Wanted(), world != nil && world.Err() != nil
 }
 
 // send needs the lock on sending. It drops errors, since read reports a broken stream.
 func (n *session) send(m *pb.DriveResponse) {
-	m.Wanted, m.Failed = n.epochFlags()
 	m.Evicted = n.rank.Evicted() != nil
+	if m.Wanted, m.Failed = n.epochFlags(); m.Failed {
+		m.Cause = drive.Failure(n.currentWorld().Err())
+	}
 	_ = n.stream.SendMsg(m)
 }
 
@@ -184,6 +184,7 @@ func (n *session) read() {
 // take acts on one message.
 func (n *session) take(in *drive.Incoming[*pb.DriveRequest]) {
 	request := in.Message
+	n.record(request.GetNote())
 	switch {
 	case request.GetCancel() != nil:
 		n.cancel(request.GetId(), request.GetCancel().GetReason())

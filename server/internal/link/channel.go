@@ -132,6 +132,14 @@ func (c *Channel) Sleep(s *Stream) {
 	_ = c.await(context.Background(), s, false) // the user looks at the mesh's error itself
 }
 
+// Awaited returns the rank that the call in progress last waited for, or -1.
+func (c *Channel) Awaited() int {
+	if s := c.awaited.Load(); s != nil {
+		return s.peer.rank
+	}
+	return -1
+}
+
 // Rest notes that the channel's user no longer waits for anything.
 func (c *Channel) Rest() { c.awaited.Store(nil) }
 

@@ -20,6 +20,13 @@ var (
 	peerWait   = desc("peer_wait_seconds_total", "Time that calls have waited for a peer in this epoch.", "peer")
 	peerBytes  = desc("peer_bytes_total", "Bytes on the link to a peer in this epoch.", "peer", "direction")
 	roundTrip  = desc("peer_round_trip_seconds", "The latest round trip of a heartbeat to a peer.", "peer")
+
+	committedStep      = desc("committed_step", "Steps that the rank has committed.")
+	checkpointStep     = desc("checkpoint_step", "Steps in the latest checkpoint that this rank wrote or resumed from.")
+	checkpointAge      = desc("checkpoint_age_seconds", "Time since this rank wrote a checkpoint or resumed from one.")
+	checkpointFailures = desc("checkpoint_failures_total", "Checkpoints that this rank could not write.")
+	finished           = desc("finished", "1 once this rank has recorded that the run is complete, else 0.")
+	computing          = desc("compute_seconds_total", "Time that the rank has spent outside calls.")
 )
 
 func desc(name, help string, labels ...string) *prometheus.Desc {
@@ -27,7 +34,10 @@ func desc(name, help string, labels ...string) *prometheus.Desc {
 }
 
 func (State) Describe(out chan<- *prometheus.Desc) {
-	for _, d := range []*prometheus.Desc{epoch, rank, worldSize, epochs, failures, oldestCall, peerWait, peerBytes, roundTrip} {
+	for _, d := range []*prometheus.Desc{
+		epoch, rank, worldSize, epochs, failures, oldestCall, peerWait, peerBytes, roundTrip,
+		committedStep, checkpointStep, checkpointAge, checkpointFailures, finished, computing,
+	} {
 		out <- d
 	}
 }
@@ -55,6 +65,20 @@ func (read State) Collect(out chan<- prometheus.Metric) {
 	emit(epochs, counter, float64(s.GetEpochs()))
 	emit(failures, counter, float64(s.GetFailures()))
 	emit(oldestCall, gauge, oldest)
+	p, done := s.GetProgress(), 0.0
+	if p.GetFinished() {
+		done = 1
+	}
+	emit(finished, gauge, done)
+	emit(computing, counter, p.GetComputing().AsDuration().Seconds())
+	emit(checkpointFailures, counter, float64(p.GetCheckpointFailures()))
+	if p.Steps != nil {
+		emit(committedStep, gauge, float64(p.GetSteps()))
+	}
+	if p.CheckpointSteps != nil {
+		emit(checkpointStep, gauge, float64(p.GetCheckpointSteps()))
+		emit(checkpointAge, gauge, p.GetCheckpointAge().AsDuration().Seconds())
+	}
 	for _, l := range s.GetLinks() {
 		emit(peerWait, counter, l.GetWaited().AsDuration().Seconds(), l.GetName())
 		emit(peerBytes, counter, float64(l.GetSentBytes()), l.GetName(), "send")

@@ -1,0 +1,13 @@
+package elastic
+
+import (
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/recorder"
+)
+
+// record tells the rank's recorder of something that began at start and has just
+// ended, after which the state holds that many steps.
+func (w *world) record(kind recorder.Kind, steps int64, start time.Time, err error) {
+	backendOf(w.comm).Record(recorder.Note{Kind: kind, Steps: steps, Elapsed: time.Since(start), Failed: err != nil})
+}

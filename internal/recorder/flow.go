@@ -1,0 +1,125 @@
+package recorder
+
+import (
+	"maps"
+	"math"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// flowMemory is the time in which the weight of a flow's past falls to 1/e.
+const flowMemory = 20 * time.Second
+
+// A Flow is what the TCP connections to one peer have carried lately. It comes
+// from the kernel's counters, so it costs calls nothing.
+//
+// The time that a call waits for a peer cannot show which link is slow, since
+// in a ring every rank waits for the one before. But only the slow link has data
+// queued that its receiver has room for.
+type Flow struct {
+	Peer int
+	// Bytes have been acknowledged by the peer.
+	Bytes float64
+	// Backlogged is how long data has waited for the network, and not for the
+	// peer to read.
+	Backlogged time.Duration
+}
+
+// Flows describes a rank's outgoing traffic. All its figures are sums in which
+// the past fades alike, so only their ratios have a meaning.
+type Flows struct {
+	Window time.Duration
+	// Backlogged is how long any flow was.
+	Backlogged time.Duration
+	Peers      []Flow
+}
+
+type flows struct {
+	mu                 sync.Mutex
+	sockets            []socket
+	peers              map[int]*Flow
+	window, backlogged time.Duration
+	sampled            time.Duration // when; 0 before the epoch's first sample
+}
+
+type socket struct {
+	peer  int
+	conn  syscall.RawConn
+	acked uint64
+}
+
+// Watch adds a connection to the flow to a rank of this epoch, until it is closed.
+// One that is not TCP is ignored.
+func (r *Recorder) Watch(peer int, conn syscall.Conn) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return // closed already
+	}
+	if acked, _, ok := readSocket(raw); ok {
+		r.flows.mu.Lock()
+		defer r.flows.mu.Unlock()
+		r.flows.sockets = append(r.flows.sockets, socket{peer, raw, acked})
+	}
+}
+
+func (f *flows) reset() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.sockets, f.peers, f.window, f.backlogged, f.sampled = nil, nil, 0, 0, 0
+}
+
+// sample takes each socket's state now to have lasted since the sample before.
+func (f *flows) sample(now time.Duration) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	first, interval := f.sampled == 0, now-f.sampled
+	f.sampled = now
+	if first {
+		f.peers, interval = map[int]*Flow{}, 0
+	}
+	weight := math.Exp(-interval.Seconds() / flowMemory.Seconds())
+	fade := func(d time.Duration) time.Duration { return time.Duration(float64(d) * weight) }
+	f.window, f.backlogged = fade(f.window)+interval, fade(f.backlogged)
+	for _, flow := range f.peers {
+		flow.Bytes, flow.Backlogged = flow.Bytes*weight, fade(flow.Backlogged)
+	}
+
+	backlogged := map[int]bool{} // a peer may have several sockets
+	open := f.sockets[:0]
+	for _, s := range f.sockets {
+		acked, queued, ok := readSocket(s.conn)
+		if !ok {
+			continue
+		}
+		if f.peers[s.peer] == nil {
+			f.peers[s.peer] = &Flow{Peer: s.peer}
+		}
+		if !first {
+			f.peers[s.peer].Bytes += float64(acked - s.acked)
+		}
+		if queued {
+			backlogged[s.peer] = true
+		}
+		open = append(open, socket{s.peer, s.conn, acked})
+	}
+	clear(f.sockets[len(open):])
+	f.sockets = open
+	for peer := range backlogged {
+		f.peers[peer].Backlogged += interval
+	}
+	if len(backlogged) > 0 {
+		f.backlogged += interval
+	}
+}
+
+func (f *flows) snapshot() Flows {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	all := Flows{Window: f.window, Backlogged: f.backlogged}
+	for _, peer := range slices.Sorted(maps.Keys(f.peers)) {
+		all.Peers = append(all.Peers, *f.peers[peer])
+	}
+	return all
+}

@@ -1,0 +1,162 @@
+package recorder
+
+import (
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+const ms = time.Millisecond
+
+// call makes a call that takes d. Tests run it on synctest's clock.
+func call(r *Recorder, e Event, label string, d time.Duration) {
+	t := r.Begin(&e, label, time.Now())
+	time.Sleep(d)
+	r.End(t, d, 2, false)
+}
+
+func TestRingKeepsTheLatest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := New()
+		overwritten := r.Begin(&Event{Kind: Message}, "", time.Now())
+		for i := range int64(Capacity + 10) {
+			call(r, Event{Kind: Collective, Name: "bcast", Number: i, Bytes: 8}, strings.Repeat("é", 100), ms)
+		}
+		r.End(overwritten, time.Hour/10000, 7, true)
+		r.Begin(&Event{Kind: Message, Name: "recv", Number: -1, Peer: 3}, "", time.Now())
+		time.Sleep(5 * ms)
+
+		events := r.Snapshot(10 * Capacity).Events
+		if len(events) != Capacity {
+			t.Fatalf("got %d events", len(events))
+		}
+		for i, e := range events[:Capacity-1] {
+			if e.Number != int64(i+11) || e.Elapsed != ms || e.Age != time.Duration(Capacity+4-i)*ms || e.Peer != 2 || e.Failed || e.Running {
+				t.Fatalf("event %d is %+v", i, e)
+			}
+		}
+		last := r.Snapshot(2).Events
+		if got, want := last[0].String()+"; "+last[1].String(),
+			"bcast #4105 '"+strings.Repeat("é", MaxLabel/2)+"', 8 B, took 1ms; recv (peer 3, tag any), 0 B, unfinished after 5ms"; got != want {
+			t.Errorf("got  %s\nwant %s", got, want)
+		}
+	})
+}
+
+func TestTimeInCalls(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := New()
+		expect := func(what string, computing time.Duration) {
+			t.Helper()
+			if got := r.Progress().Computing; got != computing {
+				t.Errorf("%s: computing for %v, want %v", what, got, computing)
+			}
+		}
+		time.Sleep(10 * ms)
+		var wg sync.WaitGroup
+		wg.Go(func() { call(r, Event{Kind: Collective}, "", 30*ms) })
+		time.Sleep(20 * ms)
+		call(r, Event{Kind: Collective}, "", 30*ms)
+		wg.Wait()
+		time.Sleep(10 * ms)
+		expect("calls that overlap", 20*ms)
+
+		call(r, Event{Kind: Message}, "", 10*ms)
+		expect("a receive", 20*ms)
+
+		wg.Go(func() { call(r, Event{Kind: Message}, "", 100*ms) })
+		synctest.Wait()
+		call(r, Event{Kind: Collective}, "", 10*ms)
+		wg.Wait()
+		expect("a receive that outlasts a collective", 110*ms)
+		call(r, Event{Kind: Message}, "", 10*ms)
+		expect("the next receive", 110*ms)
+	})
+}
+
+func TestSamples(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := New()
+		go r.Run(t.Context())
+		r.BeginEpoch(4)
+		call(r, Event{Kind: Collective, Size: 4}, "", time.Minute) // the wait for the others to start
+		for range 100 {
+			time.Sleep(time.Minute)
+			call(r, Event{Kind: Collective, Size: 4}, "", ms)
+			call(r, Event{Kind: Collective, Size: 2}, "", ms)
+			r.Add(Event{Kind: Step}, time.Minute)
+		}
+		samples := r.Snapshot(0).Samples
+		first, last := samples[0], samples[len(samples)-1]
+		if first.At < 100*time.Minute-time.Second || first.InCalls != time.Minute || len(samples) > 210 {
+			t.Errorf("the first of %d samples is %+v", len(samples), first)
+		}
+		if want := (Sample{InCalls: time.Minute + 200*ms, Calls: 201, WorldCalls: 101, Steps: 100}); last != want {
+			t.Errorf("the last is %+v", last)
+		}
+		for range 10 * sampleCapacity {
+			call(r, Event{Kind: Collective}, "", SampleInterval/2)
+		}
+		if samples := r.Snapshot(0).Samples; len(samples) != sampleCapacity+1 || samples[0].At < 40*time.Second {
+			t.Errorf("%d samples from %v ago", len(samples), samples[0].At)
+		}
+		if r.BeginEpoch(3); len(r.Snapshot(0).Samples) != 1 {
+			t.Error("samples outlasted their epoch")
+		}
+	})
+}
+
+func TestProgress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := New()
+		r.Add(Event{Kind: Restore, Number: 5}, -time.Hour)
+		r.Add(Event{Kind: Copy}, time.Hour)
+		if got, want := r.Progress(), (Progress{Steps: 5, Stepping: true, CheckpointSteps: 5, Checkpointed: true}); got != want {
+			t.Errorf("after resuming: %+v", got)
+		}
+		time.Sleep(time.Second)
+		r.Add(Event{Kind: Checkpoint, Number: 6}, 0)
+		time.Sleep(time.Second)
+		r.Add(Event{Kind: Step, Number: 7}, 0)
+		r.Add(Event{Kind: Checkpoint, Number: 7, Failed: true}, 0)
+		r.Add(Event{Kind: Finish, Number: 7}, 0)
+		want := Progress{
+			Steps: 7, Stepping: true, CheckpointSteps: 6, CheckpointAge: time.Second, Checkpointed: true,
+			CheckpointFailures: 1, Finished: true, Computing: 2 * time.Second,
+		}
+		if got := r.Progress(); got != want {
+			t.Errorf("got %+v", got)
+		}
+	})
+}
+
+func timedCall(r *Recorder) {
+	start := r.Now()
+	t := r.Begin(&Event{Kind: Collective, Name: "allreduce", Detail: "ring", Number: 1, Bytes: 256, Size: 4}, "gradients", start)
+	r.End(t, time.Since(start), 1, false)
+}
+
+func TestCallsDoNotAllocate(t *testing.T) {
+	r := New()
+	if n := testing.AllocsPerRun(2*Capacity, func() { timedCall(r) }); n != 0 {
+		t.Errorf("%v allocations a call", n)
+	}
+}
+
+// BenchmarkCall includes the two readings of the clock, which the recorder shares with the call log.
+func BenchmarkCall(b *testing.B) {
+	r := New()
+	go r.Run(b.Context())
+	for b.Loop() {
+		timedCall(r)
+	}
+}
+
+func BenchmarkClock(b *testing.B) {
+	r := New()
+	for b.Loop() {
+		_ = time.Since(r.Now())
+	}
+}

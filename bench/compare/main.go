@@ -1,7 +1,7 @@
 //go:build linux
 
-// Compare times rankmesh, Open MPI, MPICH, Gloo and bare TCP in turn on the
-// same throwaway hosts, and writes raw.csv, tables.md and plot.svg.
+// Compare times each way to deploy rankmesh, in turn with Open MPI, MPICH, Gloo,
+// bare TCP and the last release, and writes raw.csv, tables.md and plot.svg.
 package main
 
 import (
@@ -19,76 +19,95 @@ import (
 	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
-var (
-	allOps       = []string{"allreduce", "allgather", "alltoallv", "neighbor_alltoall"}
-	allLibraries = []string{"rankmesh", "openmpi", "mpich", "gloo", "tcp"}
-	titles       = map[string]string{"rankmesh": "rankmesh", "openmpi": "Open MPI", "mpich": "MPICH", "gloo": "Gloo", "tcp": "bare TCP"}
-)
-
-// isPeer reports whether library is one that a user could choose instead.
-func isPeer(library string) bool { return library != "rankmesh" && library != "tcp" }
+// A selection narrows or replaces what the grids time by default.
+type selection struct {
+	grids, ops, sizes, others []string
+	seconds                   float64
+}
 
 func main() {
 	var (
-		g                   grid
-		setups, sizes, from []string
-		out                 string
+		s    selection
+		b    bench
+		from []string
 	)
 	cmd := &cobra.Command{
 		Use:   "compare",
 		Short: "Time rankmesh beside other libraries on throwaway hosts (needs root)",
 		Example: `  go run ./bench/compare
-  go run ./bench/compare --hosts 2 --op allreduce --bytes 256,16M --libraries rankmesh,gloo
+  go run ./bench/compare --grid 2,node --op allreduce --bytes 256,16M --peers openmpi,release
   go run ./bench/compare --from bench/out/raw.csv`,
 		Args: cobra.NoArgs,
 	}
 	f := cmd.Flags()
-	f.StringSliceVar(&setups, "hosts", []string{"2", "4", "4@1gbit"}, "numbers of hosts, each with an optional link speed")
-	f.StringSliceVar(&g.ops, "op", allOps, "collectives")
-	f.StringSliceVar(&sizes, "bytes", []string{"256", "64K", "1M", "16M", "64M"}, "sizes")
-	f.StringSliceVar(&g.libraries, "libraries", allLibraries, "what to time")
-	f.IntVar(&g.repeats, "repeats", 3, "runs of each cell; one if a shaped link makes a call take 50 ms or more")
-	f.StringVar(&g.congestion, "congestion", "reno", "the hosts' TCP congestion control; empty keeps the machine's")
-	f.StringVar(&out, "out", "bench/out", "the `directory` to write to")
+	f.StringSliceVar(&s.grids, "grid", gridNames(), "grids, or numbers of hosts with an optional link speed")
+	f.StringSliceVar(&s.ops, "op", nil, "collectives, of "+strings.Join(allOps, ", ")+" (default: the grid's)")
+	f.StringSliceVar(&s.sizes, "bytes", nil, "sizes (default: the grid's)")
+	f.StringSliceVar(&s.others, "peers", allLibraries[1:], "what to time beside rankmesh, in the grids that have it; may be empty")
+	f.Float64Var(&s.seconds, "seconds", 0, "the time for one cell in one run (default: the grid's, mostly 0.08)")
+	f.IntVar(&b.runs, "runs", 6, "turns of every library; 0 only builds and installs")
+	f.StringVar(&b.congestion, "congestion", "reno", "the hosts' TCP congestion control; empty keeps the machine's")
+	f.StringVar(&b.out, "out", "bench/out", "the `directory` to write to")
 	f.StringSliceVar(&from, "from", nil, "measure nothing, and report on these raw.csv `files` together")
-	testbed.Main(cmd, func(ctx context.Context) error {
-		if err := os.MkdirAll(out, 0o755); err != nil {
+	testbed.Main(cmd, func(ctx context.Context) (err error) {
+		if err := os.MkdirAll(b.out, 0o755); err != nil {
 			return err
 		}
-		var failures error
-		if len(from) == 0 {
-			if err := g.parse(setups, sizes); err != nil {
-				return err
-			}
-			from = []string{filepath.Join(out, "raw.csv")}
-			if failures = g.measure(ctx, from[0]); failures != nil && !errors.Is(failures, errIncomplete) {
-				return failures
-			}
+		if len(from) > 0 {
+			return report(from, b.out)
 		}
-		return errors.Join(failures, report(from, out))
+		if b.runs < 0 {
+			return errors.New("--runs must not be negative")
+		}
+		if b.grids, err = s.resolve(); err != nil {
+			return err
+		}
+		if err := b.prepare(ctx); err != nil || b.runs == 0 {
+			return err
+		}
+		raw := filepath.Join(b.out, "raw.csv")
+		return errors.Join(b.measure(ctx, raw), report([]string{raw}, b.out)) // also of a run that was cut short
 	})
 }
 
-func (g *grid) parse(setups, sizes []string) error {
-	for _, text := range setups {
-		s, err := parseSetup(text)
-		if err != nil {
-			return fmt.Errorf("--hosts: %w", err)
-		}
-		g.setups = append(g.setups, s)
-	}
-	for _, text := range sizes {
+func (s selection) resolve() (selected []grid, err error) {
+	var sizes []int
+	for _, text := range s.sizes {
 		size, err := settings.Bytes(text)
 		// The peers' programs index their first and last blocks, and count in C's int.
-		if err != nil || size < 256 || size > 1<<30 {
-			return fmt.Errorf("--bytes: %q is not a size from 256 B to 1 GiB", text)
+		if err != nil || size < 256 || size > anySize {
+			return nil, fmt.Errorf("--bytes: %q is not a size from 256 B to 1 GiB", text)
 		}
-		g.sizes = append(g.sizes, size)
+		sizes = appendNew(sizes, size)
 	}
-	if g.repeats < 1 {
-		return errors.New("--repeats must be at least 1")
+	if !(s.seconds >= 0 && s.seconds <= 10) {
+		return nil, errors.New("--seconds must be from 0 to 10")
 	}
-	return errors.Join(choose("--op", g.ops, allOps), choose("--libraries", g.libraries, allLibraries))
+	if err := errors.Join(choose("--op", s.ops, allOps), choose("--peers", s.others, allLibraries)); err != nil {
+		return nil, err
+	}
+	for _, name := range s.grids {
+		found, err := findGrid(name)
+		if err != nil {
+			return nil, fmt.Errorf("--grid: %w", err)
+		}
+		g := *found
+		g.others = slices.DeleteFunc(slices.Clone(g.others), func(library string) bool {
+			// MPICH spins, so its ranks starve each other when they outnumber the cores.
+			return !slices.Contains(s.others, library) || library == mpich && g.ranks > len(cores())
+		})
+		if len(s.ops) > 0 {
+			g.ops = s.ops
+		}
+		if len(sizes) > 0 {
+			g.sizes = sizes
+		}
+		if s.seconds > 0 {
+			g.seconds = s.seconds
+		}
+		selected = append(selected, g)
+	}
+	return selected, nil
 }
 
 // choose tidies names in place and checks that they are known.

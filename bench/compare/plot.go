@@ -11,7 +11,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/measure/timing"
 )
 
-// The plot has a panel per setup and collective. Its measures are in pixels.
+// The plot has a panel per grid with peers and collective. Its measures are in pixels.
 const (
 	panelWidth, panelHeight = 220.0, 150.0
 	gapX, gapY              = 16.0, 72.0
@@ -23,11 +23,12 @@ const (
 
 // The colours can be told apart with any common colour blindness.
 var strokes = map[string]struct{ colour, style string }{
-	"rankmesh": {"#0072b2", `stroke-width="3"`},
-	"openmpi":  {"#e69f00", `stroke-width="1.5"`},
-	"mpich":    {"#009e73", `stroke-width="1.5"`},
-	"gloo":     {"#cc79a7", `stroke-width="1.5"`},
-	"tcp":      {"#777777", `stroke-width="1.5" stroke-dasharray="4 3"`},
+	rankmesh: {"#0072b2", `stroke-width="3"`},
+	openMPI:  {"#e69f00", `stroke-width="1.5"`},
+	mpich:    {"#009e73", `stroke-width="1.5"`},
+	gloo:     {"#cc79a7", `stroke-width="1.5"`},
+	release:  {"#56b4e9", `stroke-width="1.5" stroke-dasharray="4 3"`},
+	bareTCP:  {"#777777", `stroke-width="1.5" stroke-dasharray="4 3"`},
 }
 
 type canvas struct{ strings.Builder }
@@ -47,31 +48,40 @@ func (r *results) plot() string {
 		sizes []int
 		c     canvas
 	)
-	for _, cell := range r.cells {
+	// Other grids have nothing to be relative to, or too few sizes for a line.
+	shown := slices.DeleteFunc(slices.Clone(r.grids), func(g *grid) bool {
+		return r.best(r.cellsOf(g)[0]) == "" || g.flowMbit > 0
+	})
+	cells := slices.DeleteFunc(slices.Clone(r.cells), func(c cell) bool { return !slices.Contains(shown, c.grid) })
+	libraries := slices.DeleteFunc(r.librariesOf(cells), func(library string) bool { return strokes[library].colour == "" })
+	for _, cell := range cells {
 		ops, sizes = appendNew(ops, cell.op), appendNew(sizes, cell.bytes)
 	}
 	slices.Sort(sizes)
-	width := marginLeft + float64(max(len(ops), 3))*(panelWidth+gapX)
-	height := marginTop + float64(len(r.setups))*(panelHeight+gapY) - 40
+	width := marginLeft + float64(max(len(ops), 4))*(panelWidth+gapX)
+	height := marginTop + float64(len(shown))*(panelHeight+gapY) - 40
 	fmt.Fprintf(&c, `<svg xmlns="http://www.w3.org/2000/svg" width="%.0f" height="%.0f" viewBox="0 0 %.0f %.0f"`+
 		` font-family="sans-serif" font-size="12" fill="#222">`+"\n", width, height, width, height)
 	c.WriteString(`<rect width="100%" height="100%" fill="white"/>` + "\n")
 	c.text(marginLeft, 24, `font-size="16" font-weight="bold"`, "Speed relative to the fastest other library (higher is better)")
 	x := marginLeft
-	for _, library := range r.librariesOf(r.cells) {
+	for _, library := range libraries {
 		c.line(strokes[library].colour, strokes[library].style, x, 46, x+24, 46)
 		c.text(x+30, 50, "", titles[library])
 		x += 108
 	}
 	c.text(x, 50, "", "○ beyond the scale")
-	for row, s := range r.setups {
+	for row, g := range shown {
 		top := marginTop + float64(row)*(panelHeight+gapY)
-		c.text(marginLeft, top-26, `font-size="13" font-weight="bold"`, s.title())
+		c.text(marginLeft, top-26, `font-size="13" font-weight="bold"`, g.title)
 		for column, op := range ops {
 			p := panel{&c, marginLeft + float64(column)*(panelWidth+gapX), top, sizes}
 			p.axes(op, column == 0)
-			for _, library := range slices.Backward(allLibraries) { // rankmesh on top
-				p.series(library, func(size int) float64 { return r.speed(cell{s, op, size}, library) })
+			for _, library := range slices.Backward(libraries) { // rankmesh on top
+				p.series(library, func(size int) float64 {
+					at := cell{g, op, size}
+					return r.usec(at, r.best(at)) / r.usec(at, library)
+				})
 			}
 		}
 	}

@@ -11,22 +11,32 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/rankmesh/rankmesh/internal/measure/timing"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
 
 // raw.csv begins with formatLine. Other lines that begin with # describe the machine.
 const (
-	formatLine = "# rankmesh compare, format 1"
-	heading    = "hosts,op,bytes,library,usec"
+	formatLine = "# rankmesh compare, format 2"
+	heading    = "grid,op,bytes,library,run,usec"
 )
 
-// results are the runs of each library in each cell. Lists are in order of first appearance.
+// results are the times of each library in each cell. Lists are in order of first appearance.
 type results struct {
-	notes  []string
-	setups []setup
-	cells  []cell
-	runs   map[cell]map[string][]float64
+	notes []string
+	grids []*grid
+	cells []cell
+	times map[series]map[run]float64
+}
+
+type series struct {
+	cell
+	library string
+}
+
+// A run is one turn of every library. Only times of one run are compared.
+type run struct {
+	file   string
+	number int
 }
 
 func appendNew[T comparable](list []T, v T) []T {
@@ -43,7 +53,7 @@ func (r *results) load(file string) error {
 	}
 	lines := strings.Split(string(text), "\n")
 	if settings.Trim(lines[0]) != formatLine {
-		return fmt.Errorf("%s does not begin with %q; give a raw.csv that this command wrote", file, formatLine)
+		return fmt.Errorf("%s does not begin with %q; give a raw.csv that this version of the command wrote", file, formatLine)
 	}
 	for i, line := range lines {
 		line = settings.Trim(line)
@@ -52,75 +62,77 @@ func (r *results) load(file string) error {
 		}
 		if note, ok := strings.CutPrefix(line, "#"); ok {
 			r.notes = appendNew(r.notes, strings.TrimSpace(note))
-		} else if err := r.add(strings.Split(line, ",")); err != nil {
+		} else if err := r.add(file, strings.Split(line, ",")); err != nil {
 			return fmt.Errorf("%s:%d: %w", file, i+1, err)
 		}
 	}
 	return nil
 }
 
-func (r *results) add(fields []string) error {
-	if len(fields) != 5 {
+// The shaper lets a burst of 256 KiB through at any speed, so the wire limits
+// only calls that send far more.
+const shapedFromBytes = 16 * mib
+
+func (r *results) add(file string, fields []string) error {
+	if len(fields) != 6 {
 		return fmt.Errorf("want the fields %s", heading)
 	}
-	s, setupErr := parseSetup(fields[0])
+	g, gridErr := findGrid(fields[0])
 	bytes, bytesErr := settings.Bytes(fields[2])
-	usec, usecErr := strconv.ParseFloat(strings.TrimSpace(fields[4]), 64)
+	number, runErr := strconv.Atoi(strings.TrimSpace(fields[4]))
+	usec, usecErr := strconv.ParseFloat(strings.TrimSpace(fields[5]), 64)
 	if !(usec > 0) || math.IsInf(usec, 0) {
-		usecErr = fmt.Errorf("%q is not a time", fields[4])
+		usecErr = fmt.Errorf("%q is not a time", fields[5])
 	}
-	err := errors.Join(setupErr, bytesErr, usecErr, choose("op", fields[1:2], allOps), choose("library", fields[3:4], allLibraries))
+	err := errors.Join(gridErr, bytesErr, runErr, usecErr, choose("op", fields[1:2], allOps), choose("library", fields[3:4], allLibraries))
 	if err != nil {
 		return err
 	}
-	c, library := cell{s, fields[1], bytes}, fields[3]
-	if r.runs == nil {
-		r.runs = map[cell]map[string][]float64{}
+	if i := slices.IndexFunc(r.grids, func(known *grid) bool { return known.name == g.name }); i >= 0 {
+		g = r.grids[i]
 	}
-	if r.runs[c] == nil {
-		r.runs[c] = map[string][]float64{}
+	c := cell{g, fields[1], bytes}
+	r.grids, r.cells = appendNew(r.grids, g), appendNew(r.cells, c)
+	r.set(series{c, fields[3]}, run{file, number}, usec)
+	if g.mbit > 0 && bytes >= shapedFromBytes {
+		r.set(series{c, wire}, run{file, number}, c.wireUsec())
 	}
-	r.runs[c][library] = append(r.runs[c][library], usec)
-	r.setups, r.cells = appendNew(r.setups, s), appendNew(r.cells, c)
 	return nil
 }
 
-// usec returns the median of a library's runs, or NaN if it has none. NaN
-// carries through the ratios, and is shown as a gap.
+func (r *results) set(s series, at run, usec float64) {
+	if r.times == nil {
+		r.times = map[series]map[run]float64{}
+	}
+	if r.times[s] == nil {
+		r.times[s] = map[run]float64{}
+	}
+	r.times[s][at] = usec
+}
+
+// usec returns the geometric mean of a library's times, or NaN if it has none.
+// NaN carries through the ratios, and is shown as a gap.
 func (r *results) usec(c cell, library string) float64 {
-	if runs := r.runs[c][library]; len(runs) > 0 {
-		return timing.Median(runs)
+	sum, times := 0.0, r.times[series{c, library}]
+	for _, usec := range times {
+		sum += math.Log(usec)
 	}
-	return math.NaN()
+	return math.Exp(sum / float64(len(times)))
 }
 
-// speed returns how many times as fast as the cell's best peer a library is.
-func (r *results) speed(c cell, library string) float64 {
-	best := math.NaN()
-	for peer := range r.runs[c] {
-		if usec := r.usec(c, peer); isPeer(peer) && (math.IsNaN(best) || usec < best) {
-			best = usec
+// best returns a cell's fastest peer, or "".
+func (r *results) best(c cell) (best string) {
+	for _, peer := range peers {
+		if usec := r.usec(c, peer); !math.IsNaN(usec) && (best == "" || usec < r.usec(c, best)) {
+			best = peer
 		}
 	}
-	return best / r.usec(c, library)
+	return best
 }
 
-// lead returns the geometric mean of how many times as fast as a library
-// rankmesh is, over the cells that both have.
-func (r *results) lead(s setup, library string) (mean float64, cells int) {
-	sum := 0.0
-	for _, c := range r.cellsOf(s) {
-		if ratio := r.usec(c, library) / r.usec(c, "rankmesh"); !math.IsNaN(ratio) {
-			sum += math.Log(ratio)
-			cells++
-		}
-	}
-	return math.Exp(sum / float64(cells)), cells
-}
-
-// cellsOf returns a setup's cells by collective and size.
-func (r *results) cellsOf(s setup) []cell {
-	cells := slices.DeleteFunc(slices.Clone(r.cells), func(c cell) bool { return c.setup != s })
+// cellsOf returns a grid's cells by collective and size.
+func (r *results) cellsOf(g *grid) []cell {
+	cells := slices.DeleteFunc(slices.Clone(r.cells), func(c cell) bool { return c.grid != g })
 	slices.SortFunc(cells, func(a, b cell) int {
 		if a.op != b.op {
 			return slices.Index(allOps, a.op) - slices.Index(allOps, b.op)
@@ -133,6 +145,6 @@ func (r *results) cellsOf(s setup) []cell {
 // librariesOf returns the libraries that have a run in any of the cells.
 func (r *results) librariesOf(cells []cell) []string {
 	return slices.DeleteFunc(slices.Clone(allLibraries), func(library string) bool {
-		return !slices.ContainsFunc(cells, func(c cell) bool { return len(r.runs[c][library]) > 0 })
+		return !slices.ContainsFunc(cells, func(c cell) bool { return len(r.times[series{c, library}]) > 0 })
 	})
 }

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -12,105 +13,133 @@ import (
 	"github.com/rankmesh/rankmesh/internal/testing/testbed"
 )
 
-// The shaper lets a burst of 256 KiB through at any speed, so the wire limits
-// only calls that send far more.
-const shapedFromBytes = 1 << 20
+const (
+	gap = "–"
+	// No cell should be shown to have less than this share of its best peer's speed.
+	leastSpeed = 0.85
+)
 
 func (r *results) tables() string {
 	var b strings.Builder
 	for _, note := range r.notes {
 		b.WriteString(note + ".\n\n")
 	}
-	b.WriteString("How many times as fast rankmesh is, as a geometric mean (over so many cells):\n\n")
-	b.WriteString(r.summary().String())
-	b.WriteString("\nTimes below are microseconds per call, the median of the runs. The fastest library is in bold; " +
-		"bare TCP is no library. \"vs best peer\" is above 1 where rankmesh is faster. " +
-		"\"Spread\" is the range of rankmesh's runs over their median.\n")
-	for _, s := range r.setups {
-		fmt.Fprintf(&b, "\n### %s\n\n%v", s.title(), r.table(s))
+	b.WriteString("Times are microseconds per call, as geometric means of the runs. A ratio is how many times as fast rankmesh is, " +
+		"with its 95% interval. A cell is won only if the intervals against all peers lie above 1, and lost if one lies below.\n")
+	for _, g := range r.grids {
+		fmt.Fprintf(&b, "\n### %s\n\n%v\n%v%s", g.title, r.cellTable(g), r.meanTable(g), r.tally(g))
 	}
 	return b.String()
 }
 
-func (r *results) summary() *testbed.Table {
-	others := slices.DeleteFunc(r.librariesOf(r.cells), func(l string) bool { return l == "rankmesh" })
-	head := []string{""}
-	for _, library := range others {
-		head = append(head, "vs "+titles[library])
+// references returns what a grid's cells show a ratio for.
+func (r *results) references(cells []cell) (references []string) {
+	if slices.ContainsFunc(cells, func(c cell) bool { return r.best(c) != "" }) {
+		references = append(references, bestPeer)
 	}
-	t := testbed.NewTable(append(head, "worst cell vs best peer")...)
-	for _, s := range r.setups {
-		row := []string{s.title()}
-		for _, library := range others {
-			mean, cells := r.lead(s, library)
-			row = append(row, figure("%.2f"+fmt.Sprintf(" (%d)", cells), mean))
+	for _, library := range []string{release, plain, loopback, wire} {
+		if r.speed(library, cells...).cells > 0 {
+			references = append(references, library)
 		}
-		worst, where := math.Inf(1), gap
-		for _, c := range r.cellsOf(s) {
-			if speed := r.speed(c, "rankmesh"); speed < worst {
-				worst, where = speed, fmt.Sprintf("%.2f (%s, %s)", speed, c.op, timing.FormatBytes(c.bytes))
-			}
-		}
-		t.Add(append(row, where)...)
 	}
-	return t
+	return references
 }
 
-func (r *results) table(s setup) *testbed.Table {
-	cells := r.cellsOf(s)
-	libraries := r.librariesOf(cells)
+func (r *results) cellTable(g *grid) *testbed.Table {
+	cells := r.cellsOf(g)
+	libraries, references := r.librariesOf(cells), r.references(cells)
 	head := []string{"collective", "size"}
 	for _, library := range libraries {
 		head = append(head, titles[library])
 	}
-	head = append(head, "vs best peer", "spread")
-	if s.mbit > 0 {
-		head = append(head, "of the wire's limit")
+	for _, reference := range references {
+		if head = append(head, "vs "+titles[reference]); reference == bestPeer {
+			head = append(head, "outcome")
+		}
 	}
 	t := testbed.NewTable(head...)
 	for _, c := range cells {
 		row := []string{c.op, timing.FormatBytes(c.bytes)}
-		ours := r.speed(c, "rankmesh")
 		for _, library := range libraries {
-			text := microseconds(r.usec(c, library))
-			if library == "rankmesh" && ours >= 1 || isPeer(library) && ours < 1 && r.speed(c, library) == 1 {
-				text = "**" + text + "**"
-			}
-			row = append(row, text)
+			row = append(row, microseconds(r.usec(c, library)))
 		}
-		row = append(row, figure("%.2f", ours), r.spread(c))
-		switch {
-		case s.mbit == 0:
-		case c.bytes < shapedFromBytes:
-			row = append(row, gap)
-		default:
-			row = append(row, figure("%.1f%%", 100*c.wireUsec()/r.usec(c, "rankmesh")))
+		for _, reference := range references {
+			if row = append(row, r.speed(reference, c).String()); reference == bestPeer {
+				row = append(row, r.outcome(c))
+			}
 		}
 		t.Add(row...)
 	}
 	return t
 }
 
-func (r *results) spread(c cell) string {
-	runs := r.runs[c]["rankmesh"]
-	if len(runs) < 2 {
-		return gap
+// meanTable has a row for each of the grid's goals, and one over all cells for each other library.
+func (r *results) meanTable(g *grid) *testbed.Table {
+	cells, rows := r.cellsOf(g), slices.Clone(g.goals)
+	for _, library := range r.librariesOf(cells) {
+		whole := func(o goal) bool { return o == goal{"", 0, anySize, library, o.speed} }
+		if library != rankmesh && !slices.ContainsFunc(rows, whole) {
+			rows = append(rows, goal{to: anySize, versus: library})
+		}
 	}
-	return figure("%.0f%%", 100*(slices.Max(runs)-slices.Min(runs))/timing.Median(runs))
+	t := testbed.NewTable("geometric mean of", "cells", "against", "speed", "goal")
+	for _, o := range rows {
+		q := r.speed(o.versus, slices.DeleteFunc(slices.Clone(cells), func(c cell) bool { return !o.covers(c) })...)
+		if q.cells > 0 {
+			t.Add(o.scope(), fmt.Sprint(q.cells), titles[o.versus], q.String(), o.verdict(q))
+		}
+	}
+	return t
 }
 
-const gap = "–"
-
-func figure(format string, v float64) string {
-	if math.IsNaN(v) {
-		return gap
+func (g goal) scope() string {
+	op := cmp.Or(g.op, "all")
+	switch g.from {
+	case 0:
+		return op
+	case g.to:
+		return op + " at " + timing.FormatBytes(g.from)
 	}
-	return fmt.Sprintf(format, v)
+	return op + " from " + timing.FormatBytes(g.from)
+}
+
+func (g goal) verdict(q ratio) string {
+	word := undecided
+	switch {
+	case g.speed == 0:
+		return gap
+	case q.low >= g.speed:
+		word = "met"
+	case q.high < g.speed:
+		word = "missed"
+	}
+	return fmt.Sprintf("%.3g: %s", g.speed, word)
+}
+
+func (r *results) tally(g *grid) string {
+	count := map[string]int{}
+	var far []string
+	for _, c := range r.cellsOf(g) {
+		count[r.outcome(c)]++
+		if r.speed(bestPeer, c).high < leastSpeed {
+			far = append(far, c.String())
+		}
+	}
+	if count[won]+count[undecided]+count[lost] == 0 {
+		return ""
+	}
+	return fmt.Sprintf("\nCells: %d won, %d undecided, %d lost. Shown to be below %v of the best peer: %s.\n",
+		count[won], count[undecided], count[lost], leastSpeed, cmp.Or(strings.Join(far, ", "), "none"))
 }
 
 func microseconds(v float64) string {
-	if math.IsNaN(v) || v < 100 {
-		return figure("%.1f", v)
+	switch {
+	case math.IsNaN(v):
+		return gap
+	case v < 10:
+		return fmt.Sprintf("%.2f", v)
+	case v < 100:
+		return fmt.Sprintf("%.1f", v)
 	}
 	text := fmt.Sprintf("%.0f", v)
 	for i := len(text) - 3; i > 0; i -= 3 {

@@ -4,7 +4,10 @@ package timing
 
 import (
 	"fmt"
+	"math"
+	"os"
 	"slices"
+	"strconv"
 	"time"
 )
 
@@ -12,6 +15,11 @@ const (
 	warmUps      = 3 // unrecorded rounds, which also size the loop
 	rounds       = 7
 	roundSeconds = 0.05
+
+	// LimitVariable, if set, holds the seconds to spend on one figure. Rounds
+	// are then a tenth as long, and slow calls get fewer of them. It is a variable
+	// so that the peers' programs and an older release's command can share it.
+	LimitVariable = "BENCH_SECONDS"
 )
 
 // Measure returns the seconds per call: the median over rounds of the slowest
@@ -28,20 +36,35 @@ func Measure(call func() error, slowest func(float64) (float64, error)) (float64
 // MeasureInTurn is Measure for calls that are to be compared. They take their
 // rounds in turn, so that a machine whose speed drifts treats all alike.
 func MeasureInTurn(calls []func() error, slowest func(float64) (float64, error)) ([]float64, error) {
+	perRound, limit := roundSeconds, math.Inf(1)
+	if text := os.Getenv(LimitVariable); text != "" {
+		seconds, err := strconv.ParseFloat(text, 64)
+		if err != nil || !(seconds > 0 && seconds <= 3600) {
+			return nil, fmt.Errorf("%s is %q; want a number of seconds above 0 and up to 3600, such as 0.1", LimitVariable, text)
+		}
+		perRound, limit = seconds/(warmUps+rounds), seconds*float64(len(calls))
+	}
 	recorded := make([][]float64, len(calls))
 	repeats := slices.Repeat([]int{1}, len(calls))
-	for round := range warmUps + rounds {
-		for i, call := range calls {
-			each, err := timeRound(call, repeats[i], slowest)
-			if err != nil {
-				return nil, err
-			}
-			if round < warmUps {
-				repeats[i] = int(roundSeconds/max(each, 1e-9)) + 1
-			} else {
-				recorded[i] = append(recorded[i], each)
+	// phase takes up to count rounds. All ranks see the same times, so they stop together.
+	phase := func(count int, limit float64, use func(call int, each float64)) error {
+		for spent := 0.0; count > 0 && spent < limit; count-- {
+			for i, call := range calls {
+				each, err := timeRound(call, repeats[i], slowest)
+				if err != nil {
+					return err
+				}
+				spent += each * float64(repeats[i])
+				use(i, each)
 			}
 		}
+		return nil
+	}
+	if err := phase(warmUps, limit/4, func(i int, each float64) { repeats[i] = int(perRound/max(each, 1e-9)) + 1 }); err != nil {
+		return nil, err
+	}
+	if err := phase(rounds, limit, func(i int, each float64) { recorded[i] = append(recorded[i], each) }); err != nil {
+		return nil, err
 	}
 	seconds := make([]float64, len(calls))
 	for i := range seconds {

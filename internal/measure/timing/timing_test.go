@@ -17,6 +17,21 @@ func TestMeasureIsTheMedianOfTheRecordedRounds(t *testing.T) {
 	}
 }
 
+func TestALimitGivesSlowCallsFewerRounds(t *testing.T) {
+	calls := 0
+	measure := func() (float64, error) {
+		return Measure(func() error { calls++; return nil }, func(float64) (float64, error) { return 0.04, nil })
+	}
+	t.Setenv(LimitVariable, "0.1")
+	if got, err := measure(); err != nil || got != 0.04 || calls != 1+3 {
+		t.Errorf("got %v, %v after %d calls; want 0.04 after a warm-up and 3", got, err, calls)
+	}
+	t.Setenv(LimitVariable, "NaN")
+	if _, err := measure(); err == nil {
+		t.Error("a limit of NaN was accepted")
+	}
+}
+
 func TestFormatBytes(t *testing.T) {
 	for n, want := range map[int]string{0: "0 B", 1000: "1000 B", 1536 << 10: "1536 KiB", 64 << 20: "64 MiB", 1 << 40: "1024 GiB"} {
 		if got := FormatBytes(n); got != want {

@@ -65,7 +65,15 @@ func (c *Cluster) StartEtcd(ctx context.Context) (err error) {
 
 // Start runs a command on a host until it ends or the cluster closes.
 func (c *Cluster) Start(name string, host int, env []string, argv ...string) (*Process, error) {
-	p, err := Start(name, env, c.Hosts.On(host, argv...)...)
+	return c.own(Start(name, env, c.Hosts.On(host, argv...)...))
+}
+
+// StartWithin is Start for a launcher that moves its ranks to the hosts itself.
+func (c *Cluster) StartWithin(name string, env []string, argv ...string) (*Process, error) {
+	return c.own(Start(name, env, c.Hosts.Within(argv...)...))
+}
+
+func (c *Cluster) own(p *Process, err error) (*Process, error) {
 	if err == nil {
 		c.processes = append(c.processes, p)
 	}

@@ -68,6 +68,9 @@ func (h *Hosts) On(host int, argv ...string) []string {
 // Within returns a command line that runs argv as if it were testhosts's own
 // command, for launchers that move their ranks to the hosts themselves.
 func (h *Hosts) Within(argv ...string) []string {
+	if h == nil {
+		return argv
+	}
 	return append([]string{"nsenter", "--net=" + h.proc("ns/net"), "--mount=" + h.proc("ns/mnt"),
 		"--pid=" + h.proc("ns/pid_for_children")}, argv...)
 }

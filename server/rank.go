@@ -51,6 +51,7 @@ type localRank struct {
 	// forming admits one Join or Reform at a time.
 	forming chan struct{}
 	current atomic.Pointer[epoch]
+	driver  atomic.Pointer[pb.DriverView]
 
 	epochs, failures atomic.Uint64
 

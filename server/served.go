@@ -4,6 +4,8 @@ import (
 	"log/slog"
 	"slices"
 	"time"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 )
 
 // These serve a rank that outlives the programs that drive it.
@@ -21,6 +23,15 @@ func (r *localRank) FailureTimeout() time.Duration { return r.cfg.FailureTimeout
 
 // Logger returns the rank's logger.
 func (r *localRank) Logger() *slog.Logger { return r.cfg.Logger }
+
+// SetDriver implements backend.Rank.
+func (r *localRank) SetDriver(transport, noSharedMemory string) {
+	var view *pb.DriverView
+	if transport != "" {
+		view = &pb.DriverView{Transport: transport, NoSharedMemory: utf8Text(noSharedMemory)}
+	}
+	r.driver.Store(view)
+}
 
 // SetIdle says whether the rank lacks a program to make its calls. Ranks that
 // have work to do go on without an idle one. A rank with Services starts idle.

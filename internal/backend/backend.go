@@ -111,6 +111,9 @@ type Rank interface {
 	// SetIdle says whether the rank lacks a program to make its calls. Ranks
 	// that have work to do go on without an idle one. A served rank starts idle.
 	SetIdle(idle bool)
+	// SetDriver has the rank's status show how its driver reaches it, and why not
+	// through shared memory. The transport is empty once the driver has gone.
+	SetDriver(transport, noSharedMemory string)
 	// SetReportsState says whether the program calls Hold and Committed if its
 	// job is elastic, as is assumed. If not, the rank is ready once registered.
 	SetReportsState(reports bool)

@@ -41,7 +41,7 @@ func ramp(n, first int) []int32 {
 }
 
 func TestBuffersOfEverySize(t *testing.T) {
-	mixed(t, 2, func(ctx context.Context, c *client.Comm) error {
+	driveAll(servicetest.Start(t, 2, 2), 2, func(ctx context.Context, c *client.Comm) error {
 		for _, n := range []int{0, 1, 2047, 2048, 2049, 65535, 65536, 65537, 3<<20 + 1} {
 			send, sum, all := ramp(n, c.Rank()), make([]int32, n), make([]int32, 2*n)
 			err := client.WaitAll(client.IAllreduce(ctx, c, send, sum, client.Max), client.IAllgather(ctx, c, send, all))

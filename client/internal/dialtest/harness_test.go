@@ -30,11 +30,12 @@ func drive(ctx context.Context, address string, f program, opts ...client.DialOp
 	return errors.Join(f(ctx, world), world.Close())
 }
 
-// driveAll runs f on all served ranks, and on Join ranks up to a total of n.
+// driveAll runs f on all served ranks, and on Join ranks up to a total of n. The
+// drivers of even ranks use shared memory, and the others gRPC.
 func driveAll(j *servicetest.Job, n int, f program) {
 	j.Each(n, func(ctx context.Context, i int) error {
 		if i < len(j.Ranks) {
-			return drive(ctx, j.Addr(i), f)
+			return drive(ctx, []string{j.Socket(i), j.Addr(i)}[i%2], f)
 		}
 		world, err := client.Join(ctx, j.Config(i).Rank)
 		if err != nil {
@@ -110,8 +111,10 @@ type relay struct {
 	silent map[net.Conn]bool
 }
 
-func newRelay(t *testing.T, to string) *relay {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
+func newRelay(t *testing.T, to string) *relay { return newRelayOn(t, "tcp", "127.0.0.1:0", to) }
+
+func newRelayOn(t *testing.T, network, address, to string) *relay {
+	l, err := net.Listen(network, address)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -123,7 +126,7 @@ func newRelay(t *testing.T, to string) *relay {
 			if err != nil {
 				return
 			}
-			far, err := net.Dial("tcp", to)
+			far, err := net.Dial(network, to)
 			if err != nil {
 				near.Close()
 				continue

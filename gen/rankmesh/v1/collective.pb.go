@@ -294,7 +294,14 @@ type DriveRequest struct {
 	// here follows in messages that hold nothing else, before any other call.
 	Data []byte `protobuf:"bytes,15,opt,name=data,proto3" json:"data,omitempty"`
 	// Send it in a heartbeat. It gets no answer.
-	Note          *DriveRequest_Note `protobuf:"bytes,40,opt,name=note,proto3" json:"note,omitempty"`
+	Note *DriveRequest_Note `protobuf:"bytes,40,opt,name=note,proto3" json:"note,omitempty"`
+	// The rest is for a session with shared memory, which the Go SDK offers.
+	// A buffer whose offset is not 0 lies there, and no message holds its bytes.
+	SendOffset    uint64 `protobuf:"varint,13,opt,name=send_offset,json=sendOffset,proto3" json:"send_offset,omitempty"`
+	ReceiveOffset uint64 `protobuf:"varint,14,opt,name=receive_offset,json=receiveOffset,proto3" json:"receive_offset,omitempty"`
+	// The caller waits for this collective, so no later request depends on its
+	// having started.
+	Blocking      bool `protobuf:"varint,16,opt,name=blocking,proto3" json:"blocking,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -479,6 +486,27 @@ func (x *DriveRequest) GetNote() *DriveRequest_Note {
 		return x.Note
 	}
 	return nil
+}
+
+func (x *DriveRequest) GetSendOffset() uint64 {
+	if x != nil {
+		return x.SendOffset
+	}
+	return 0
+}
+
+func (x *DriveRequest) GetReceiveOffset() uint64 {
+	if x != nil {
+		return x.ReceiveOffset
+	}
+	return 0
+}
+
+func (x *DriveRequest) GetBlocking() bool {
+	if x != nil {
+		return x.Blocking
+	}
+	return false
 }
 
 type isDriveRequest_Call interface {
@@ -2771,8 +2799,13 @@ type DriveResponse_Terms struct {
 	BufferBytes   uint64 `protobuf:"varint,2,opt,name=buffer_bytes,json=bufferBytes,proto3" json:"buffer_bytes,omitempty"`
 	CallsInFlight uint32 `protobuf:"varint,3,opt,name=calls_in_flight,json=callsInFlight,proto3" json:"calls_in_flight,omitempty"`
 	ReserveBytes  uint64 `protobuf:"varint,4,opt,name=reserve_bytes,json=reserveBytes,proto3" json:"reserve_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// How much of the shared memory that the driver offered the rank has mapped.
+	// Unless it is 0, all further messages go through that memory.
+	SharedBytes uint64 `protobuf:"varint,5,opt,name=shared_bytes,json=sharedBytes,proto3" json:"shared_bytes,omitempty"`
+	// Why it is 0.
+	NoSharedMemory string `protobuf:"bytes,6,opt,name=no_shared_memory,json=noSharedMemory,proto3" json:"no_shared_memory,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *DriveResponse_Terms) Reset() {
@@ -2831,6 +2864,20 @@ func (x *DriveResponse_Terms) GetReserveBytes() uint64 {
 		return x.ReserveBytes
 	}
 	return 0
+}
+
+func (x *DriveResponse_Terms) GetSharedBytes() uint64 {
+	if x != nil {
+		return x.SharedBytes
+	}
+	return 0
+}
+
+func (x *DriveResponse_Terms) GetNoSharedMemory() string {
+	if x != nil {
+		return x.NoSharedMemory
+	}
+	return ""
 }
 
 type DriveResponse_Result struct {
@@ -3088,7 +3135,7 @@ var File_rankmesh_v1_collective_proto protoreflect.FileDescriptor
 
 const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\n" +
-	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\xb7\x14\n" +
+	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\x9b\x15\n" +
 	"\fDriveRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\fcommunicator\x18\x02 \x01(\x04R\fcommunicator\x12:\n" +
@@ -3109,7 +3156,11 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x04hold\x18\x15 \x01(\v2\x1e.rankmesh.v1.DriveRequest.HoldH\x00R\x04hold\x12C\n" +
 	"\tcommitted\x18\x16 \x01(\v2#.rankmesh.v1.DriveRequest.CommittedH\x00R\tcommitted\x12\x12\n" +
 	"\x04data\x18\x0f \x01(\fR\x04data\x122\n" +
-	"\x04note\x18( \x01(\v2\x1e.rankmesh.v1.DriveRequest.NoteR\x04note\x1a\xef\x01\n" +
+	"\x04note\x18( \x01(\v2\x1e.rankmesh.v1.DriveRequest.NoteR\x04note\x12\x1f\n" +
+	"\vsend_offset\x18\r \x01(\x04R\n" +
+	"sendOffset\x12%\n" +
+	"\x0ereceive_offset\x18\x0e \x01(\x04R\rreceiveOffset\x12\x1a\n" +
+	"\bblocking\x18\x10 \x01(\bR\bblocking\x1a\xef\x01\n" +
 	"\x04Note\x127\n" +
 	"\x04kind\x18\x01 \x01(\x0e2#.rankmesh.v1.DriveRequest.Note.KindR\x04kind\x12\x14\n" +
 	"\x05steps\x18\x02 \x01(\x03R\x05steps\x12\x1d\n" +
@@ -3185,7 +3236,7 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x06Cancel\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x1a\a\n" +
 	"\x05CloseB\x06\n" +
-	"\x04call\"\xae\b\n" +
+	"\x04call\"\xfb\b\n" +
 	"\rDriveResponse\x128\n" +
 	"\x05terms\x18\x01 \x01(\v2 .rankmesh.v1.DriveResponse.TermsH\x00R\x05terms\x12;\n" +
 	"\x06result\x18\x02 \x01(\v2!.rankmesh.v1.DriveResponse.ResultH\x00R\x06result\x12\x16\n" +
@@ -3194,12 +3245,14 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\aevicted\x18\n" +
 	" \x01(\bR\aevicted\x12*\n" +
 	"\x05cause\x18( \x01(\v2\x14.rankmesh.v1.FailureR\x05cause\x12\x12\n" +
-	"\x04data\x18\x0f \x01(\fR\x04data\x1a\xa5\x01\n" +
+	"\x04data\x18\x0f \x01(\fR\x04data\x1a\xf2\x01\n" +
 	"\x05Terms\x12,\n" +
 	"\x12failure_timeout_ms\x18\x01 \x01(\rR\x10failureTimeoutMs\x12!\n" +
 	"\fbuffer_bytes\x18\x02 \x01(\x04R\vbufferBytes\x12&\n" +
 	"\x0fcalls_in_flight\x18\x03 \x01(\rR\rcallsInFlight\x12#\n" +
-	"\rreserve_bytes\x18\x04 \x01(\x04R\freserveBytes\x1a\xde\x01\n" +
+	"\rreserve_bytes\x18\x04 \x01(\x04R\freserveBytes\x12!\n" +
+	"\fshared_bytes\x18\x05 \x01(\x04R\vsharedBytes\x12(\n" +
+	"\x10no_shared_memory\x18\x06 \x01(\tR\x0enoSharedMemory\x1a\xde\x01\n" +
 	"\x06Result\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\afailure\x18\x02 \x01(\v2\x14.rankmesh.v1.FailureR\afailure\x12\x1d\n" +

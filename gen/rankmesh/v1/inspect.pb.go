@@ -381,8 +381,10 @@ type GetStatusResponse struct {
 	Recent []*CallView `protobuf:"bytes,9,rep,name=recent,proto3" json:"recent,omitempty"`
 	Links  []*LinkView `protobuf:"bytes,10,rep,name=links,proto3" json:"links,omitempty"`
 	// How many epochs this process has entered, and how many of them failed.
-	Epochs        uint64        `protobuf:"varint,11,opt,name=epochs,proto3" json:"epochs,omitempty"`
-	Failures      uint64        `protobuf:"varint,12,opt,name=failures,proto3" json:"failures,omitempty"`
+	Epochs   uint64 `protobuf:"varint,11,opt,name=epochs,proto3" json:"epochs,omitempty"`
+	Failures uint64 `protobuf:"varint,12,opt,name=failures,proto3" json:"failures,omitempty"`
+	// Set on a served rank while it has a driver.
+	Driver        *DriverView   `protobuf:"bytes,13,opt,name=driver,proto3" json:"driver,omitempty"`
 	Progress      *ProgressView `protobuf:"bytes,30,opt,name=progress,proto3" json:"progress,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -502,6 +504,13 @@ func (x *GetStatusResponse) GetFailures() uint64 {
 	return 0
 }
 
+func (x *GetStatusResponse) GetDriver() *DriverView {
+	if x != nil {
+		return x.Driver
+	}
+	return nil
+}
+
 func (x *GetStatusResponse) GetProgress() *ProgressView {
 	if x != nil {
 		return x.Progress
@@ -598,6 +607,61 @@ func (x *ProgressView) GetComputing() *durationpb.Duration {
 	return nil
 }
 
+// A DriverView says how a served rank's driver reaches it.
+type DriverView struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "shm" or "grpc".
+	Transport string `protobuf:"bytes,1,opt,name=transport,proto3" json:"transport,omitempty"`
+	// Why it is not "shm".
+	NoSharedMemory string `protobuf:"bytes,2,opt,name=no_shared_memory,json=noSharedMemory,proto3" json:"no_shared_memory,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *DriverView) Reset() {
+	*x = DriverView{}
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriverView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriverView) ProtoMessage() {}
+
+func (x *DriverView) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriverView.ProtoReflect.Descriptor instead.
+func (*DriverView) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *DriverView) GetTransport() string {
+	if x != nil {
+		return x.Transport
+	}
+	return ""
+}
+
+func (x *DriverView) GetNoSharedMemory() string {
+	if x != nil {
+		return x.NoSharedMemory
+	}
+	return ""
+}
+
 type CallView struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Communicator uint64                 `protobuf:"fixed64,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
@@ -624,7 +688,7 @@ type CallView struct {
 
 func (x *CallView) Reset() {
 	*x = CallView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -636,7 +700,7 @@ func (x *CallView) String() string {
 func (*CallView) ProtoMessage() {}
 
 func (x *CallView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[7]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -649,7 +713,7 @@ func (x *CallView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallView.ProtoReflect.Descriptor instead.
 func (*CallView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{7}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CallView) GetCommunicator() uint64 {
@@ -753,7 +817,7 @@ type LinkView struct {
 
 func (x *LinkView) Reset() {
 	*x = LinkView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -765,7 +829,7 @@ func (x *LinkView) String() string {
 func (*LinkView) ProtoMessage() {}
 
 func (x *LinkView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[8]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -778,7 +842,7 @@ func (x *LinkView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkView.ProtoReflect.Descriptor instead.
 func (*LinkView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{8}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LinkView) GetRank() int32 {
@@ -840,7 +904,7 @@ type GetRecordRequest struct {
 
 func (x *GetRecordRequest) Reset() {
 	*x = GetRecordRequest{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -852,7 +916,7 @@ func (x *GetRecordRequest) String() string {
 func (*GetRecordRequest) ProtoMessage() {}
 
 func (x *GetRecordRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[9]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -865,7 +929,7 @@ func (x *GetRecordRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRecordRequest.ProtoReflect.Descriptor instead.
 func (*GetRecordRequest) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{9}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetRecordRequest) GetMaxEvents() uint32 {
@@ -901,7 +965,7 @@ type GetRecordResponse struct {
 
 func (x *GetRecordResponse) Reset() {
 	*x = GetRecordResponse{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -913,7 +977,7 @@ func (x *GetRecordResponse) String() string {
 func (*GetRecordResponse) ProtoMessage() {}
 
 func (x *GetRecordResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[10]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -926,7 +990,7 @@ func (x *GetRecordResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRecordResponse.ProtoReflect.Descriptor instead.
 func (*GetRecordResponse) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{10}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetRecordResponse) GetJob() string {
@@ -1043,7 +1107,7 @@ type EventView struct {
 
 func (x *EventView) Reset() {
 	*x = EventView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[11]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1055,7 +1119,7 @@ func (x *EventView) String() string {
 func (*EventView) ProtoMessage() {}
 
 func (x *EventView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[11]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1068,7 +1132,7 @@ func (x *EventView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventView.ProtoReflect.Descriptor instead.
 func (*EventView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{11}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *EventView) GetKind() string {
@@ -1206,7 +1270,7 @@ type SampleView struct {
 
 func (x *SampleView) Reset() {
 	*x = SampleView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[12]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1218,7 +1282,7 @@ func (x *SampleView) String() string {
 func (*SampleView) ProtoMessage() {}
 
 func (x *SampleView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[12]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1231,7 +1295,7 @@ func (x *SampleView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SampleView.ProtoReflect.Descriptor instead.
 func (*SampleView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{12}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *SampleView) GetAge() *durationpb.Duration {
@@ -1282,7 +1346,7 @@ type FlowView struct {
 
 func (x *FlowView) Reset() {
 	*x = FlowView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[13]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1294,7 +1358,7 @@ func (x *FlowView) String() string {
 func (*FlowView) ProtoMessage() {}
 
 func (x *FlowView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[13]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1307,7 +1371,7 @@ func (x *FlowView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlowView.ProtoReflect.Descriptor instead.
 func (*FlowView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{13}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *FlowView) GetPeer() int32 {
@@ -1339,7 +1403,7 @@ type ListAlgorithmsRequest struct {
 
 func (x *ListAlgorithmsRequest) Reset() {
 	*x = ListAlgorithmsRequest{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[14]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1351,7 +1415,7 @@ func (x *ListAlgorithmsRequest) String() string {
 func (*ListAlgorithmsRequest) ProtoMessage() {}
 
 func (x *ListAlgorithmsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[14]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1364,7 +1428,7 @@ func (x *ListAlgorithmsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAlgorithmsRequest.ProtoReflect.Descriptor instead.
 func (*ListAlgorithmsRequest) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{14}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{15}
 }
 
 type ListAlgorithmsResponse struct {
@@ -1376,7 +1440,7 @@ type ListAlgorithmsResponse struct {
 
 func (x *ListAlgorithmsResponse) Reset() {
 	*x = ListAlgorithmsResponse{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[15]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1388,7 +1452,7 @@ func (x *ListAlgorithmsResponse) String() string {
 func (*ListAlgorithmsResponse) ProtoMessage() {}
 
 func (x *ListAlgorithmsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[15]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1401,7 +1465,7 @@ func (x *ListAlgorithmsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAlgorithmsResponse.ProtoReflect.Descriptor instead.
 func (*ListAlgorithmsResponse) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{15}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListAlgorithmsResponse) GetAlgorithms() []*AlgorithmView {
@@ -1423,7 +1487,7 @@ type AlgorithmView struct {
 
 func (x *AlgorithmView) Reset() {
 	*x = AlgorithmView{}
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[16]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1435,7 +1499,7 @@ func (x *AlgorithmView) String() string {
 func (*AlgorithmView) ProtoMessage() {}
 
 func (x *AlgorithmView) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_inspect_proto_msgTypes[16]
+	mi := &file_rankmesh_v1_inspect_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1448,7 +1512,7 @@ func (x *AlgorithmView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AlgorithmView.ProtoReflect.Descriptor instead.
 func (*AlgorithmView) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{16}
+	return file_rankmesh_v1_inspect_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *AlgorithmView) GetCollective() string {
@@ -1511,7 +1575,7 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\asources\x18\b \x03(\x05R\asources\x12\"\n" +
 	"\fdestinations\x18\t \x03(\x05R\fdestinationsB\a\n" +
 	"\x05_rank\"\x12\n" +
-	"\x10GetStatusRequest\"\xa9\x03\n" +
+	"\x10GetStatusRequest\"\xda\x03\n" +
 	"\x11GetStatusResponse\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\tR\x03job\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x03R\x05epoch\x12\x17\n" +
@@ -1525,7 +1589,8 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\x05links\x18\n" +
 	" \x03(\v2\x15.rankmesh.v1.LinkViewR\x05links\x12\x16\n" +
 	"\x06epochs\x18\v \x01(\x04R\x06epochs\x12\x1a\n" +
-	"\bfailures\x18\f \x01(\x04R\bfailures\x125\n" +
+	"\bfailures\x18\f \x01(\x04R\bfailures\x12/\n" +
+	"\x06driver\x18\r \x01(\v2\x17.rankmesh.v1.DriverViewR\x06driver\x125\n" +
 	"\bprogress\x18\x1e \x01(\v2\x19.rankmesh.v1.ProgressViewR\bprogressB\a\n" +
 	"\x05_rank\"\xc0\x02\n" +
 	"\fProgressView\x12\x19\n" +
@@ -1536,7 +1601,11 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\bfinished\x18\x05 \x01(\bR\bfinished\x127\n" +
 	"\tcomputing\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\tcomputingB\b\n" +
 	"\x06_stepsB\x13\n" +
-	"\x11_checkpoint_steps\"\xf6\x02\n" +
+	"\x11_checkpoint_steps\"T\n" +
+	"\n" +
+	"DriverView\x12\x1c\n" +
+	"\ttransport\x18\x01 \x01(\tR\ttransport\x12(\n" +
+	"\x10no_shared_memory\x18\x02 \x01(\tR\x0enoSharedMemory\"\xf6\x02\n" +
 	"\bCallView\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x06R\fcommunicator\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x1e\n" +
@@ -1655,7 +1724,7 @@ func file_rankmesh_v1_inspect_proto_rawDescGZIP() []byte {
 	return file_rankmesh_v1_inspect_proto_rawDescData
 }
 
-var file_rankmesh_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_rankmesh_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_rankmesh_v1_inspect_proto_goTypes = []any{
 	(*GetTopologyRequest)(nil),     // 0: rankmesh.v1.GetTopologyRequest
 	(*GetTopologyResponse)(nil),    // 1: rankmesh.v1.GetTopologyResponse
@@ -1664,56 +1733,58 @@ var file_rankmesh_v1_inspect_proto_goTypes = []any{
 	(*GetStatusRequest)(nil),       // 4: rankmesh.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),      // 5: rankmesh.v1.GetStatusResponse
 	(*ProgressView)(nil),           // 6: rankmesh.v1.ProgressView
-	(*CallView)(nil),               // 7: rankmesh.v1.CallView
-	(*LinkView)(nil),               // 8: rankmesh.v1.LinkView
-	(*GetRecordRequest)(nil),       // 9: rankmesh.v1.GetRecordRequest
-	(*GetRecordResponse)(nil),      // 10: rankmesh.v1.GetRecordResponse
-	(*EventView)(nil),              // 11: rankmesh.v1.EventView
-	(*SampleView)(nil),             // 12: rankmesh.v1.SampleView
-	(*FlowView)(nil),               // 13: rankmesh.v1.FlowView
-	(*ListAlgorithmsRequest)(nil),  // 14: rankmesh.v1.ListAlgorithmsRequest
-	(*ListAlgorithmsResponse)(nil), // 15: rankmesh.v1.ListAlgorithmsResponse
-	(*AlgorithmView)(nil),          // 16: rankmesh.v1.AlgorithmView
-	(*durationpb.Duration)(nil),    // 17: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 18: google.protobuf.Timestamp
+	(*DriverView)(nil),             // 7: rankmesh.v1.DriverView
+	(*CallView)(nil),               // 8: rankmesh.v1.CallView
+	(*LinkView)(nil),               // 9: rankmesh.v1.LinkView
+	(*GetRecordRequest)(nil),       // 10: rankmesh.v1.GetRecordRequest
+	(*GetRecordResponse)(nil),      // 11: rankmesh.v1.GetRecordResponse
+	(*EventView)(nil),              // 12: rankmesh.v1.EventView
+	(*SampleView)(nil),             // 13: rankmesh.v1.SampleView
+	(*FlowView)(nil),               // 14: rankmesh.v1.FlowView
+	(*ListAlgorithmsRequest)(nil),  // 15: rankmesh.v1.ListAlgorithmsRequest
+	(*ListAlgorithmsResponse)(nil), // 16: rankmesh.v1.ListAlgorithmsResponse
+	(*AlgorithmView)(nil),          // 17: rankmesh.v1.AlgorithmView
+	(*durationpb.Duration)(nil),    // 18: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 19: google.protobuf.Timestamp
 }
 var file_rankmesh_v1_inspect_proto_depIdxs = []int32{
 	2,  // 0: rankmesh.v1.GetTopologyResponse.members:type_name -> rankmesh.v1.MemberView
 	3,  // 1: rankmesh.v1.GetTopologyResponse.communicators:type_name -> rankmesh.v1.CommunicatorView
-	7,  // 2: rankmesh.v1.GetStatusResponse.calls:type_name -> rankmesh.v1.CallView
-	7,  // 3: rankmesh.v1.GetStatusResponse.recent:type_name -> rankmesh.v1.CallView
-	8,  // 4: rankmesh.v1.GetStatusResponse.links:type_name -> rankmesh.v1.LinkView
-	6,  // 5: rankmesh.v1.GetStatusResponse.progress:type_name -> rankmesh.v1.ProgressView
-	17, // 6: rankmesh.v1.ProgressView.checkpoint_age:type_name -> google.protobuf.Duration
-	17, // 7: rankmesh.v1.ProgressView.computing:type_name -> google.protobuf.Duration
-	17, // 8: rankmesh.v1.CallView.elapsed:type_name -> google.protobuf.Duration
-	17, // 9: rankmesh.v1.LinkView.round_trip:type_name -> google.protobuf.Duration
-	17, // 10: rankmesh.v1.LinkView.waited:type_name -> google.protobuf.Duration
-	18, // 11: rankmesh.v1.GetRecordResponse.time:type_name -> google.protobuf.Timestamp
-	11, // 12: rankmesh.v1.GetRecordResponse.events:type_name -> rankmesh.v1.EventView
-	12, // 13: rankmesh.v1.GetRecordResponse.samples:type_name -> rankmesh.v1.SampleView
-	13, // 14: rankmesh.v1.GetRecordResponse.flows:type_name -> rankmesh.v1.FlowView
-	17, // 15: rankmesh.v1.GetRecordResponse.flow_window:type_name -> google.protobuf.Duration
-	17, // 16: rankmesh.v1.GetRecordResponse.backlogged:type_name -> google.protobuf.Duration
-	18, // 17: rankmesh.v1.EventView.begin:type_name -> google.protobuf.Timestamp
-	17, // 18: rankmesh.v1.EventView.elapsed:type_name -> google.protobuf.Duration
-	17, // 19: rankmesh.v1.SampleView.age:type_name -> google.protobuf.Duration
-	17, // 20: rankmesh.v1.SampleView.in_calls:type_name -> google.protobuf.Duration
-	17, // 21: rankmesh.v1.FlowView.backlogged:type_name -> google.protobuf.Duration
-	16, // 22: rankmesh.v1.ListAlgorithmsResponse.algorithms:type_name -> rankmesh.v1.AlgorithmView
-	0,  // 23: rankmesh.v1.InspectService.GetTopology:input_type -> rankmesh.v1.GetTopologyRequest
-	4,  // 24: rankmesh.v1.InspectService.GetStatus:input_type -> rankmesh.v1.GetStatusRequest
-	9,  // 25: rankmesh.v1.InspectService.GetRecord:input_type -> rankmesh.v1.GetRecordRequest
-	14, // 26: rankmesh.v1.InspectService.ListAlgorithms:input_type -> rankmesh.v1.ListAlgorithmsRequest
-	1,  // 27: rankmesh.v1.InspectService.GetTopology:output_type -> rankmesh.v1.GetTopologyResponse
-	5,  // 28: rankmesh.v1.InspectService.GetStatus:output_type -> rankmesh.v1.GetStatusResponse
-	10, // 29: rankmesh.v1.InspectService.GetRecord:output_type -> rankmesh.v1.GetRecordResponse
-	15, // 30: rankmesh.v1.InspectService.ListAlgorithms:output_type -> rankmesh.v1.ListAlgorithmsResponse
-	27, // [27:31] is the sub-list for method output_type
-	23, // [23:27] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	8,  // 2: rankmesh.v1.GetStatusResponse.calls:type_name -> rankmesh.v1.CallView
+	8,  // 3: rankmesh.v1.GetStatusResponse.recent:type_name -> rankmesh.v1.CallView
+	9,  // 4: rankmesh.v1.GetStatusResponse.links:type_name -> rankmesh.v1.LinkView
+	7,  // 5: rankmesh.v1.GetStatusResponse.driver:type_name -> rankmesh.v1.DriverView
+	6,  // 6: rankmesh.v1.GetStatusResponse.progress:type_name -> rankmesh.v1.ProgressView
+	18, // 7: rankmesh.v1.ProgressView.checkpoint_age:type_name -> google.protobuf.Duration
+	18, // 8: rankmesh.v1.ProgressView.computing:type_name -> google.protobuf.Duration
+	18, // 9: rankmesh.v1.CallView.elapsed:type_name -> google.protobuf.Duration
+	18, // 10: rankmesh.v1.LinkView.round_trip:type_name -> google.protobuf.Duration
+	18, // 11: rankmesh.v1.LinkView.waited:type_name -> google.protobuf.Duration
+	19, // 12: rankmesh.v1.GetRecordResponse.time:type_name -> google.protobuf.Timestamp
+	12, // 13: rankmesh.v1.GetRecordResponse.events:type_name -> rankmesh.v1.EventView
+	13, // 14: rankmesh.v1.GetRecordResponse.samples:type_name -> rankmesh.v1.SampleView
+	14, // 15: rankmesh.v1.GetRecordResponse.flows:type_name -> rankmesh.v1.FlowView
+	18, // 16: rankmesh.v1.GetRecordResponse.flow_window:type_name -> google.protobuf.Duration
+	18, // 17: rankmesh.v1.GetRecordResponse.backlogged:type_name -> google.protobuf.Duration
+	19, // 18: rankmesh.v1.EventView.begin:type_name -> google.protobuf.Timestamp
+	18, // 19: rankmesh.v1.EventView.elapsed:type_name -> google.protobuf.Duration
+	18, // 20: rankmesh.v1.SampleView.age:type_name -> google.protobuf.Duration
+	18, // 21: rankmesh.v1.SampleView.in_calls:type_name -> google.protobuf.Duration
+	18, // 22: rankmesh.v1.FlowView.backlogged:type_name -> google.protobuf.Duration
+	17, // 23: rankmesh.v1.ListAlgorithmsResponse.algorithms:type_name -> rankmesh.v1.AlgorithmView
+	0,  // 24: rankmesh.v1.InspectService.GetTopology:input_type -> rankmesh.v1.GetTopologyRequest
+	4,  // 25: rankmesh.v1.InspectService.GetStatus:input_type -> rankmesh.v1.GetStatusRequest
+	10, // 26: rankmesh.v1.InspectService.GetRecord:input_type -> rankmesh.v1.GetRecordRequest
+	15, // 27: rankmesh.v1.InspectService.ListAlgorithms:input_type -> rankmesh.v1.ListAlgorithmsRequest
+	1,  // 28: rankmesh.v1.InspectService.GetTopology:output_type -> rankmesh.v1.GetTopologyResponse
+	5,  // 29: rankmesh.v1.InspectService.GetStatus:output_type -> rankmesh.v1.GetStatusResponse
+	11, // 30: rankmesh.v1.InspectService.GetRecord:output_type -> rankmesh.v1.GetRecordResponse
+	16, // 31: rankmesh.v1.InspectService.ListAlgorithms:output_type -> rankmesh.v1.ListAlgorithmsResponse
+	28, // [28:32] is the sub-list for method output_type
+	24, // [24:28] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_inspect_proto_init() }
@@ -1726,19 +1797,19 @@ func file_rankmesh_v1_inspect_proto_init() {
 	file_rankmesh_v1_inspect_proto_msgTypes[3].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[5].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[6].OneofWrappers = []any{}
-	file_rankmesh_v1_inspect_proto_msgTypes[7].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[8].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[9].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[10].OneofWrappers = []any{}
 	file_rankmesh_v1_inspect_proto_msgTypes[11].OneofWrappers = []any{}
-	file_rankmesh_v1_inspect_proto_msgTypes[13].OneofWrappers = []any{}
+	file_rankmesh_v1_inspect_proto_msgTypes[12].OneofWrappers = []any{}
+	file_rankmesh_v1_inspect_proto_msgTypes[14].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_rankmesh_v1_inspect_proto_rawDesc), len(file_rankmesh_v1_inspect_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -55,19 +55,25 @@ func ParseTarget(target string) (Endpoint, error) {
 // Open connects, and starts a session. ctx bounds only that.
 func (e Endpoint) Open(ctx context.Context, log *slog.Logger) (*Session, error) {
 	var refusal atomic.Pointer[error]
+	offer := newOffer(e.Network)
+	defer offer.withdraw()
 	conn, err := grpc.NewClient("passthrough:///"+e.authority(),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return e.connect(ctx, &refusal) }),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			conn, err := e.connect(ctx, &refusal)
+			return offer.attachTo(conn), err
+		}),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: maxWait}),
 		grpc.WithTransportCredentials(cmp.Or(e.Credentials, insecure.NewCredentials())),
 		grpc.WithChainStreamInterceptor(e.authorize),
 		grpc.WithStaticStreamWindowSize(4<<20), grpc.WithStaticConnWindowSize(1<<28),
 		grpc.WithReadBufferSize(PieceBytes), grpc.WithWriteBufferSize(PieceBytes), experimental.WithBufferPool(Pool),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(64<<20)), // the members of a very large world
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponseBytes)),
 		grpc.WithNoProxy(), grpc.WithDisableRetry(), grpc.WithDisableServiceConfig(), grpc.WithIdleTimeout(0))
 	if err != nil {
+		offer.discard()
 		return nil, fault.Invalid("cannot dial %q: %v", e.Address, err)
 	}
-	s, err := open(ctx, conn, log)
+	s, err := open(ctx, conn, offer, log)
 	if err == nil {
 		return s, nil
 	}

@@ -19,13 +19,22 @@ func Sizes(r *pb.DriveRequest) (send, recv uint64) {
 		max(r.GetCollective().GetReceiveBytes(), r.GetReceive().GetReceiveBytes())
 }
 
+// InPlace reports whether the rank uses one buffer for what a request sends and
+// receives.
+func InPlace(r *pb.DriveRequest) bool {
+	c := r.GetCollective()
+	return c.GetKind() == pb.CollectiveKind_COLLECTIVE_KIND_ALLREDUCE && c.GetSendBytes() == c.GetReceiveBytes()
+}
+
 // Ordered reports whether a request has a place in its communicator's order of
 // collectives, or in the order in which messages are matched.
 func Ordered(r *pb.DriveRequest) bool {
 	return isCollective(r) || r.GetSend() != nil || r.GetReceive() != nil
 }
 
-func isCollective(r *pb.DriveRequest) bool { return r.GetCollective() != nil || r.GetDerive() != nil }
+func isCollective(r *pb.DriveRequest) bool {
+	return r.GetCollective() != nil || r.GetDerive() != nil && r.GetDerive().GetGroup() == nil // a Group makes no call on its parent
+}
 
 // CheckLimits refuses a request that is too large even for an idle rank.
 func CheckLimits(r *pb.DriveRequest, bufferBytes uint64) error {

@@ -25,8 +25,11 @@ type Call struct {
 	users    atomic.Int32 // the reader and the writer
 	answered atomic.Bool
 
+	sendBlock, recvBlock block // in the shared memory
+
 	// These are guarded by the session's mu.
 	ticket          ticket
+	staged          bool // the request is final, so the rank may answer it
 	sent, cancelled bool
 }
 
@@ -56,9 +59,13 @@ func (s *Session) Start(ctx context.Context, c *Call) {
 
 // Do makes a call. If the stream is idle, the caller's goroutine writes it.
 func (s *Session) Do(ctx context.Context, c *Call) error {
+	c.Request.Blocking = s.pipe != nil && c.Request.GetCollective() != nil
+	send, recv := Sizes(c.Request)
 	if s.submit(ctx, c) {
 		if s.write(s.next()); s.more() {
 			go s.drain()
+		} else if s.pipe != nil && max(send, recv) <= maxPolledBytes {
+			s.pipe.Await(c.done)
 		}
 	}
 	return c.Wait()
@@ -185,22 +192,26 @@ func (s *Session) more() bool {
 // fails the call.
 func (s *Session) write(c *Call) {
 	if c.done == nil {
-		_ = s.stream.SendMsg(c.Request)
+		_ = s.out.SendMsg(c.Request)
 		return
 	}
 	defer c.release()
+	whole := s.pipe == nil || s.stage(c)
 	left := int(c.Send.len())
-	if left > 0 && left <= InlineBytes {
+	if whole && left > 0 && left <= InlineBytes {
 		data := Pool.Get(left)
 		defer Pool.Put(data)
 		c.Send.read(*data)
 		c.Request.Data, left = *data, 0
 	}
-	err := s.stream.SendMsg(c.Request)
+	s.mu.Lock()
+	c.staged = true
+	s.mu.Unlock()
+	err := s.out.SendMsg(c.Request)
 	for ; left > 0 && err == nil && c.ctx.Err() == nil && !c.answered.Load(); left -= PieceBytes {
 		data := Pool.Get(min(left, PieceBytes))
 		c.Send.read(*data)
-		err = s.stream.SendMsg(Piece{mem.NewBuffer(data, Pool)})
+		err = s.out.SendMsg(Piece{mem.NewBuffer(data, Pool)})
 	}
 
 	s.mu.Lock()
@@ -209,6 +220,6 @@ func (s *Session) write(c *Call) {
 	c.sent = !tell
 	s.mu.Unlock()
 	if tell { // at once, as no other call may come in the middle of this one's data
-		_ = s.stream.SendMsg(c.cancellation())
+		_ = s.out.SendMsg(c.cancellation())
 	}
 }

@@ -25,11 +25,20 @@ type Session struct {
 	log      *slog.Logger
 	conn     *grpc.ClientConn
 	stream   grpc.ClientStream
+	out      Sender // the stream, or the pipe
 	life     context.Context
 	end      context.CancelCauseFunc
 	terms    *pb.DriveResponse_Terms
 	watchdog Watchdog
 	tasks    sync.WaitGroup
+
+	// These are nil without shared memory.
+	pipe  *Pipe
+	arena *arena
+
+	// The call whose data is arriving, and how much is due. Only take uses them.
+	download *Call
+	due      uint64
 
 	wanted, failed, evicted, closing atomic.Bool
 
@@ -47,14 +56,17 @@ type Session struct {
 	self      fault.Error  // the rank, to blame if it is lost
 }
 
+// A Sender sends the messages of a session.
+type Sender interface{ SendMsg(m any) error }
+
 // open starts a session on conn, which it then owns. ctx bounds only that.
-func open(ctx context.Context, conn *grpc.ClientConn, log *slog.Logger) (*Session, error) {
+func open(ctx context.Context, conn *grpc.ClientConn, o *offer, log *slog.Logger) (*Session, error) {
 	s := &Session{log: log, conn: conn, calls: map[uint64]*Call{}, self: fault.Error{Rank: -1}}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	stop := context.AfterFunc(ctx, func() { s.end(ctx.Err()) })
 	var first pb.DriveResponse
 	var err error
-	s.stream, err = conn.NewStream(metadata.AppendToOutgoingContext(s.life, SDKHeader, "2"), &pb.CollectiveService_ServiceDesc.Streams[0],
+	s.stream, err = conn.NewStream(metadata.AppendToOutgoingContext(o.announce(s.life), SDKHeader, "2"), &pb.CollectiveService_ServiceDesc.Streams[0],
 		pb.CollectiveService_Drive_FullMethodName, grpc.ForceCodecV2(Codec{}))
 	if err == nil {
 		err = s.stream.RecvMsg(&first)
@@ -65,12 +77,15 @@ func open(ctx context.Context, conn *grpc.ClientConn, log *slog.Logger) (*Sessio
 		err = ctx.Err()
 	case err == nil && s.terms.GetFailureTimeoutMs() == 0:
 		err = errors.New("its first message had no terms")
+	case err == nil:
+		s.out, s.window, s.changed.L = s.stream, newWindow(s.terms), &s.mu
+		err = s.share(o)
 	}
 	if err != nil {
+		o.discard()
 		s.Close()
 		return nil, err
 	}
-	s.window, s.changed.L = newWindow(s.terms), &s.mu
 	timeout := time.Duration(s.terms.GetFailureTimeoutMs()) * time.Millisecond
 	s.tasks.Go(s.read)
 	s.tasks.Go(func() { s.heartbeat(timeout) })
@@ -147,7 +162,8 @@ func (s *Session) heartbeat(timeout time.Duration) {
 	}
 }
 
-// read is the only writer of the callers' buffers, so it also fails their calls.
+// read waits for the end of the stream, and then fails the calls. By then
+// nothing writes to their buffers.
 func (s *Session) read() {
 	err := s.receive()
 	detail := status.Convert(err).Message()
@@ -155,6 +171,10 @@ func (s *Session) read() {
 		detail = f.GetDetail()
 	}
 	s.end(errors.New(detail))
+	if s.pipe != nil {
+		s.pipe.finish()
+		s.pipe.Close()
+	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -179,48 +199,69 @@ func (s *Session) read() {
 func (s *Session) receive() error {
 	var in Incoming[*pb.DriveResponse]
 	defer in.Reset(nil)
-	var c *Call // the one whose data is arriving
-	var due uint64
 	for {
 		in.Reset(new(pb.DriveResponse))
-		if err := s.stream.RecvMsg(&in); err != nil {
+		err := s.stream.RecvMsg(&in)
+		if err == nil && s.pipe == nil {
+			err = s.take(&in)
+		}
+		if err != nil {
 			return err
 		}
-		s.watchdog.Reset()
-		if c == nil {
-			s.wanted.Store(in.Message.GetWanted())
-			s.failed.Store(in.Message.GetFailed())
-			s.evicted.Store(in.Message.GetEvicted())
-			s.logFailure(in.Message.GetCause())
-			result := in.Message.GetResult()
-			if result == nil {
-				continue
-			}
-			s.mu.Lock()
-			if c = s.calls[result.GetId()]; c != nil && c.ticket.waiting {
-				c = nil
-			}
-			s.mu.Unlock()
-			if due = result.GetDataBytes(); c == nil || due > c.Recv.len() {
-				return errors.New("it sent an answer that fits no call")
-			}
-			c.Result = result
-			c.answered.Store(true)
+	}
+}
+
+// take acts on one message.
+func (s *Session) take(in *Incoming[*pb.DriveResponse]) error {
+	s.watchdog.Reset()
+	c := s.download
+	if c == nil {
+		s.wanted.Store(in.Message.GetWanted())
+		s.failed.Store(in.Message.GetFailed())
+		s.evicted.Store(in.Message.GetEvicted())
+		s.logFailure(in.Message.GetCause())
+		result := in.Message.GetResult()
+		if result == nil {
+			return nil
 		}
-		if uint64(in.Len()) > due {
-			return errors.New("it sent more data than it announced")
-		}
-		in.Each(c.Recv.write)
-		if due -= uint64(in.Len()); due == 0 {
-			s.mu.Lock()
-			delete(s.calls, c.Request.GetId())
-			s.sendQueue, s.stalled = s.window.remove(c, s.sendQueue), 0
-			s.startWriter()
-			s.changed.Broadcast()
-			s.mu.Unlock()
-			c.err = Error(c.ctx, c.Result.GetFailure())
-			c.release()
+		s.mu.Lock()
+		if c = s.calls[result.GetId()]; c != nil && !c.staged {
 			c = nil
 		}
+		s.mu.Unlock()
+		if s.due = result.GetDataBytes(); c == nil || s.due > c.Recv.len() {
+			return errors.New("it sent an answer that fits no call")
+		}
+		c.Result = result
+		c.answered.Store(true)
+		if offset := c.Request.GetReceiveOffset(); offset != 0 && s.due > 0 {
+			s.copyOut(c, offset, s.due)
+			s.due = 0
+		}
 	}
+	if uint64(in.Len()) > s.due {
+		return errors.New("it sent more data than it announced")
+	}
+	in.Each(c.Recv.write)
+	if s.download, s.due = c, s.due-uint64(in.Len()); s.due == 0 {
+		s.download = nil
+		s.complete(c)
+	}
+	return nil
+}
+
+// complete ends a call that has its answer, and lets others have its room.
+func (s *Session) complete(c *Call) {
+	if s.arena != nil {
+		s.arena.release(c.sendBlock)
+		s.arena.release(c.recvBlock)
+	}
+	s.mu.Lock()
+	delete(s.calls, c.Request.GetId())
+	s.sendQueue, s.stalled = s.window.remove(c, s.sendQueue), 0
+	s.startWriter()
+	s.changed.Broadcast()
+	s.mu.Unlock()
+	c.err = Error(c.ctx, c.Result.GetFailure())
+	c.release()
 }

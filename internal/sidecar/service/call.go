@@ -18,9 +18,10 @@ type call struct {
 	comm    backend.LocalComm
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
+	inline  bool // it runs on the goroutine that read it
 
 	cost             uint64
-	sendBuf, recvBuf *[]byte // from the pool; one buffer if the call works in place
+	sendBuf, recvBuf *[]byte // from the pool, unless shared; one buffer if the call works in place
 	send, recv       []byte
 	got              int // of send
 
@@ -30,7 +31,6 @@ type call struct {
 // admit checks a request against the limits, and gives it its buffers.
 func (n *session) admit(r *pb.DriveRequest) (*call, error) {
 	sendBytes, recvBytes := drive.Sizes(r)
-	inPlace := r.GetCollective().GetKind() == pb.CollectiveKind_COLLECTIVE_KIND_ALLREDUCE && sendBytes == recvBytes
 
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -47,18 +47,41 @@ func (n *session) admit(r *pb.DriveRequest) (*call, error) {
 	case c.comm == nil && r.GetClose() == nil && r.GetFail() == nil:
 		return nil, fault.New(fault.ErrClosed, "the communicator is closed, or Reform has ended its epoch; the rank is in epoch %d", n.world.Epoch())
 	}
+	if err := n.bind(c); err != nil {
+		return nil, err
+	}
 	parent := n.working
 	if r.GetAttach() != nil || r.GetReform() != nil || r.GetFinish() != nil {
 		parent = n.open
 	}
 	c.ctx, c.cancel = context.WithCancelCause(parent)
-	c.sendBuf, c.send = lend(sendBytes)
-	if c.recvBuf, c.recv = c.sendBuf, c.send; !inPlace {
-		c.recvBuf, c.recv = lend(recvBytes)
-	}
 	n.calls[c.id] = c
 	n.held += c.cost
 	return c, nil
+}
+
+// bind gives a call its buffers: those that it names in the shared memory, and
+// otherwise some from the pool.
+func (n *session) bind(c *call) (err error) {
+	sendBytes, recvBytes := drive.Sizes(c.request)
+	sendAt, recvAt := c.request.GetSendOffset(), c.request.GetReceiveOffset()
+	if sendAt == 0 {
+		c.sendBuf, c.send = lend(sendBytes)
+	} else {
+		if c.send, err = n.pipe.Buffer(sendAt, sendBytes); err != nil {
+			return err
+		}
+		c.got = len(c.send)
+	}
+	switch {
+	case recvAt != 0:
+		c.recv, err = n.pipe.Buffer(recvAt, recvBytes)
+	case sendAt == 0 && drive.InPlace(c.request):
+		c.recvBuf, c.recv = c.sendBuf, c.send
+	default:
+		c.recvBuf, c.recv = lend(recvBytes)
+	}
+	return err
 }
 
 func lend(size uint64) (*[]byte, []byte) {
@@ -70,11 +93,12 @@ func lend(size uint64) (*[]byte, []byte) {
 }
 
 // launch gives a call its place in the order, and leaves the rest to a goroutine.
-func (n *session) launch(c *call) {
+// A blocking call is instead returned whole, for the pipe's reader to make.
+func (n *session) launch(c *call) (work func()) {
 	n.mu.Lock()
 	if n.open.Err() != nil {
 		n.mu.Unlock()
-		return
+		return nil
 	}
 	n.running.Add(1)
 	n.replying.Add(1)
@@ -85,16 +109,22 @@ func (n *session) launch(c *call) {
 		n.end(errDetached)
 		n.running.Done()
 		n.replying.Done()
-		return
+		return nil
 	}
+	c.inline = c.request.GetBlocking() && n.pipe != nil && n.pipe.Idle()
 	wait := n.begin(c)
 	c.request = nil // its lists may be long
-	go func() {
+	work = func() {
 		defer n.replying.Done()
 		err := wait()
 		n.running.Done()
 		n.answer(c, err)
-	}()
+	}
+	if c.inline {
+		return work
+	}
+	go work()
+	return nil
 }
 
 // drop answers a call that has not got all its data.
@@ -132,18 +162,21 @@ func (n *session) answer(c *call, err error) {
 	n.held -= c.cost
 	n.mu.Unlock()
 
+	if c.recvBuf == nil { // any data is in the shared memory
+		n.send(response)
+		return
+	}
 	if size <= drive.InlineBytes {
 		response.Data = c.recv
-		if n.send(response); c.recvBuf != nil {
-			drive.Pool.Put(c.recvBuf)
-		}
+		n.send(response)
+		drive.Pool.Put(c.recvBuf)
 		return
 	}
 	n.send(response)
 	whole := mem.NewBuffer(c.recvBuf, drive.Pool) // back in the pool once gRPC has written all pieces
 	defer whole.Free()
 	for at := 0; at < size; at += drive.PieceBytes {
-		if n.stream.SendMsg(drive.Piece{Data: whole.Slice(at, min(at+drive.PieceBytes, size))}) != nil {
+		if n.out.SendMsg(drive.Piece{Data: whole.Slice(at, min(at+drive.PieceBytes, size))}) != nil {
 			return
 		}
 		n.watchdog.Reset() // the driver is reading, though read may be waiting for the lock

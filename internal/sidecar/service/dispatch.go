@@ -27,6 +27,9 @@ func (n *session) begin(c *call) (wait func() error) {
 		if err != nil {
 			return outcome(err)
 		}
+		if c.inline {
+			return func() error { return c.comm.Do(c.ctx, collective) }
+		}
 		return c.comm.Start(c.ctx, collective).Wait
 	case *pb.DriveRequest_Send_:
 		return c.post(true, r.Send.GetDestination(), r.Send.GetTag(), r.Send.GetType(), c.send)

@@ -25,6 +25,11 @@ func (n *session) terms(timeout time.Duration) *pb.DriveResponse_Terms {
 		FailureTimeoutMs: uint32(timeout.Milliseconds()), CallsInFlight: uint32(n.callsInFlight()),
 		BufferBytes: n.bufferBytes, ReserveBytes: n.bufferBytes,
 	}
+	if n.pipe != nil {
+		t.SharedBytes = n.pipe.Size()
+	} else {
+		t.NoSharedMemory = drive.Text(n.noPipe.Error())
+	}
 	// That driver would refuse a call past the limit without telling the rank,
 	// which could then keep no place for it.
 	if isFirstSDK(n.stream.Context()) {

@@ -22,6 +22,9 @@ var errDetached = fault.New(fault.ErrClosed, "the rank is closed")
 type session struct {
 	*Service
 	stream   grpc.ServerStream
+	out      drive.Sender // the stream, or the pipe
+	pipe     *drive.Pipe  // nil if noPipe is set
+	noPipe   error
 	watchdog drive.Watchdog
 
 	// open ends, with the reason, once no more calls are taken. It bounds the
@@ -34,7 +37,7 @@ type session struct {
 	running, replying sync.WaitGroup
 
 	sending sync.Mutex
-	upload  *call // the call whose data is arriving; only read uses it
+	upload  *call // the call whose data is arriving; only take uses it
 
 	mu         sync.Mutex
 	attached   bool
@@ -60,6 +63,7 @@ func (s *Service) Drive(stream grpc.BidiStreamingServer[pb.DriveRequest, pb.Driv
 
 	timeout := s.rank.FailureTimeout()
 	n.sending.Lock() // nothing may overtake the terms
+	defer n.share()()
 	go n.heartbeat(working, timeout)
 	go n.read()
 	if n.watchdog.Watch(timeout, n.open.Done()) {
@@ -69,6 +73,7 @@ func (s *Service) Drive(stream grpc.BidiStreamingServer[pb.DriveRequest, pb.Driv
 	cause := context.Cause(n.open)
 	orderly := errors.Is(cause, fault.ErrClosed)
 	err := n.detach(orderly, cause, cancel)
+	s.rank.SetDriver("", "")
 	s.release()
 	if !orderly {
 		return drive.Status(cause)
@@ -124,7 +129,7 @@ func (n *session) flush(timeout time.Duration, detached bool, closeErr error) {
 
 // heartbeat sends the terms, then heartbeats, and at once any news of the epoch.
 func (n *session) heartbeat(ctx context.Context, timeout time.Duration) {
-	n.send(&pb.DriveResponse{Event: &pb.DriveResponse_Terms_{Terms: n.terms(timeout)}})
+	_ = n.stream.SendMsg(&pb.DriveResponse{Event: &pb.DriveResponse_Terms_{Terms: n.terms(timeout)}}) // read reports a broken stream
 	n.sending.Unlock()
 	interval := timeout / drive.HeartbeatsPerTimeout
 	poll := time.NewTicker(min(interval, pollInterval))
@@ -156,7 +161,7 @@ func (n *session) send(m *pb.DriveResponse) {
 	if m.Wanted, m.Failed = n.epochFlags(); m.Failed {
 		m.Cause = drive.Failure(n.currentWorld().Err())
 	}
-	_ = n.stream.SendMsg(m)
+	_ = n.out.SendMsg(m)
 }
 
 // read never waits for a call, so one communicator cannot hold up another.
@@ -174,21 +179,24 @@ func (n *session) read() {
 			n.end(fault.New(fault.ErrPeerLost, "its driver was lost (%v)", err))
 			return
 		}
-		if n.open.Err() == nil { // a driver that talks on must not delay the end
-			n.watchdog.Reset()
+		if n.pipe == nil {
 			n.take(&in)
 		}
 	}
 }
 
-// take acts on one message.
-func (n *session) take(in *drive.Incoming[*pb.DriveRequest]) {
+// take acts on one message. It returns what launch does.
+func (n *session) take(in *drive.Incoming[*pb.DriveRequest]) (work func()) {
+	if n.open.Err() != nil { // a driver that talks on must not delay the end
+		return nil
+	}
+	n.watchdog.Reset()
 	request := in.Message
 	n.record(request.GetNote())
 	switch {
 	case request.GetCancel() != nil:
 		n.cancel(request.GetId(), request.GetCancel().GetReason())
-		return
+		return nil
 	case request.GetCall() != nil:
 		if c := n.upload; c != nil {
 			n.drop(c, fault.Invalid("another call came after %d of this one's %d bytes; send all its data first", c.got, len(c.send)))
@@ -199,21 +207,22 @@ func (n *session) take(in *drive.Incoming[*pb.DriveRequest]) {
 		}
 	case request.GetId() != 0 && (in.Len() == 0 || len(request.ProtoReflect().GetUnknown()) > 0):
 		n.refuse(request.GetId(), errUnknownCall)
-		return
+		return nil
 	}
 	c := n.upload
 	if c == nil { // a heartbeat, or the data of a call that was refused
-		return
+		return nil
 	}
 	if in.Len() > len(c.send)-c.got {
 		n.drop(c, fault.Invalid("the call has more data than the %d bytes that it announced", len(c.send)))
-		return
+		return nil
 	}
 	in.Each(func(data []byte) { c.got += copy(c.send[c.got:], data) })
-	if c.got == len(c.send) {
-		n.upload = nil
-		n.launch(c)
+	if c.got < len(c.send) {
+		return nil
 	}
+	n.upload = nil
+	return n.launch(c)
 }
 
 // cancel gives up a call, if it is still in flight.

@@ -6,6 +6,8 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"sync"
 	"testing"
 	"time"
@@ -25,6 +27,7 @@ type Job struct {
 
 	t   testing.TB
 	cfg service.Config
+	dir string
 }
 
 // New returns a job without ranks. The failure timeout is a minute unless cfg
@@ -33,7 +36,11 @@ func New(t testing.TB, cfg service.Config) *Job {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
 	cfg.Rank.Job, cfg.Rank.Memory = "test", membership.NewMemory()
 	cfg.Rank.FailureTimeout = cmp.Or(cfg.Rank.FailureTimeout, time.Minute)
-	j := &Job{Ctx: ctx, t: t, cfg: cfg}
+	dir, err := os.MkdirTemp("", "served") // the path of t.TempDir can be too long for a socket
+	if err != nil {
+		t.Fatal(err)
+	}
+	j := &Job{Ctx: ctx, t: t, cfg: cfg, dir: dir}
 	t.Cleanup(func() {
 		cancel()
 		var closing sync.WaitGroup
@@ -41,6 +48,7 @@ func New(t testing.TB, cfg service.Config) *Job {
 			closing.Go(func() { _ = s.Close() }) // tests that care have closed it
 		}
 		closing.Wait()
+		_ = os.RemoveAll(dir)
 	})
 	return j
 }
@@ -66,7 +74,9 @@ func (j *Job) Config(i int) service.Config {
 // Serve starts the next rank, and returns its address.
 func (j *Job) Serve() string {
 	j.t.Helper()
-	s, err := service.Start(j.Ctx, j.Config(len(j.Ranks)))
+	cfg := j.Config(len(j.Ranks))
+	cfg.Rank.Socket = cmp.Or(cfg.Rank.Socket, j.Socket(len(j.Ranks)))
+	s, err := service.Start(j.Ctx, cfg)
 	if err != nil {
 		j.t.Fatal(err)
 	}
@@ -76,6 +86,10 @@ func (j *Job) Serve() string {
 
 // Addr returns the address of the i-th rank that was started.
 func (j *Job) Addr(i int) string { return j.Ranks[i].Addr().String() }
+
+// Socket returns the Unix socket of the i-th rank, through which a Go driver
+// shares memory with it.
+func (j *Job) Socket(i int) string { return filepath.Join(j.dir, fmt.Sprint(i)) }
 
 // Each runs f(0) to f(n-1) side by side, and stops the test if any fails.
 func (j *Job) Each(n int, f func(ctx context.Context, i int) error) {

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/rankmesh/rankmesh/internal/settings"
+	"github.com/rankmesh/rankmesh/internal/sharedmem"
 )
 
 func (h *Host) bind(setting, address string, listen func(string) (net.Listener, error), serve func(net.Listener) error) error {
@@ -75,7 +76,7 @@ func listenUnix(path string) (net.Listener, error) {
 	if err := os.Chmod(path, 0o660); err != nil { //nolint:gosec // see above
 		return nil, errors.Join(err, l.Close())
 	}
-	return l, nil
+	return sharedmem.KeepFiles(l), nil
 }
 
 // stopped reports whether a server's Serve returned because it was told to.

@@ -21,7 +21,7 @@ func (r *Report) Table() string {
 		}
 		_ = w.Flush() // a Builder does not fail
 	}
-	b.WriteString("\n")
+	b.WriteString("\n" + r.drivers())
 	unanswered := r.where(func(k *Rank) bool { return k.Error != "" && !r.Finished })
 	for _, k := range unanswered[:min(len(unanswered), maxNames)] {
 		fmt.Fprintf(&b, "%s: %s\n", who(k), escape(k.Error))

@@ -1,6 +1,6 @@
 // Halo simulates heat spreading through a square plate and draws the result.
 //
-// Each rank owns a tile of the plate. In every step it trades the tile's edges
+// Each rank owns a tile of the plate. In every step it exchanges the tile's edges
 // with its four neighbors, and updates the interior while they travel.
 //
 //	rankmesh run -n 4 -- go run ./examples/halo

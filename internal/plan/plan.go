@@ -80,7 +80,7 @@ func (r *Round) Combines() bool {
 }
 
 // A Plan is one rank's part in an algorithm. Round numbers mean the same on
-// every rank, so a rank that rests has an empty round.
+// every rank, so an idle rank has an empty round.
 //
 // A sliced plan is run once per slice: slice s of every block goes through all
 // the rounds on its own, with scratch of its own, and Lanes slices are in
@@ -96,10 +96,10 @@ func (r *Round) Combines() bool {
 type Plan struct {
 	Rounds []Round
 	Sliced bool
-	// Lanes is the same on every rank. Zero leaves the choice to the executor.
+	// Lanes is the number of slices in flight, equal on all ranks; 0 lets the executor choose.
 	Lanes int
-	// Bulk says that all ranks send from the start and none combines, so that
-	// short chunks would fill no pipeline sooner.
+	// Bulk says that all ranks send from the start and none combines. Nothing then
+	// waits for a first chunk, so longer chunks cost no time.
 	Bulk bool
 }
 

@@ -28,7 +28,7 @@ func From(ctx context.Context) *Switch {
 }
 
 // Wait blocks while the rank is frozen, and reports whether it is alive. A rank
-// calls it before all that others could notice.
+// calls it before any action that other ranks could observe.
 func (s *Switch) Wait() (alive bool) {
 	if s == nil {
 		return true
@@ -58,7 +58,7 @@ func (s *Switch) OnKill(f func()) {
 	}
 }
 
-// Freeze is SIGSTOP.
+// Freeze stops the rank, as SIGSTOP would.
 func (s *Switch) Freeze() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -67,7 +67,7 @@ func (s *Switch) Freeze() {
 	}
 }
 
-// Thaw is SIGCONT.
+// Thaw resumes it, as SIGCONT would.
 func (s *Switch) Thaw() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -77,7 +77,7 @@ func (s *Switch) Thaw() {
 	}
 }
 
-// Kill is SIGKILL.
+// Kill ends it, as SIGKILL would.
 func (s *Switch) Kill() {
 	s.mu.Lock()
 	s.dead = true

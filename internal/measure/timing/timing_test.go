@@ -40,7 +40,7 @@ func TestFormatBytes(t *testing.T) {
 	}
 }
 
-func TestRivalsTakeTheirRoundsInTurn(t *testing.T) {
+func TestComparedCallsTakeTheirRoundsInTurn(t *testing.T) {
 	var order []int
 	calls := []func() error{
 		func() error { order = append(order, 0); return nil },

@@ -18,7 +18,7 @@ type value struct {
 	input   bool
 	localIn *round // where a local step makes it, if one does
 
-	// For lowering.
+	// Set by lower.go, when it chooses the value's block.
 	output     int // its index in Out, plus 1
 	born, last instant
 	block      plan.Block
@@ -38,7 +38,7 @@ const (
 	right side = false
 )
 
-// sideOf keeps operands in rank order.
+// sideOf returns the side for a peer's value that keeps operands in rank order.
 func sideOf(peer, me int) side { return peer < me }
 
 type step struct {
@@ -56,9 +56,9 @@ type result struct {
 	index int
 }
 
-// A builder records one rank's part in an algorithm. All ranks must move now
-// alike. A send takes what its slots hold when it is recorded, so within a
-// round it comes before the receives that refill them.
+// A builder records one rank's part in an algorithm. now is the current round,
+// which all ranks must advance together. A send carries what its slots hold when
+// it is recorded, so record it before the round's receives into those slots.
 type builder struct {
 	Place
 	Variant
@@ -102,35 +102,35 @@ func (b *builder) keep(slot, index int) {
 	b.kept = append(b.kept, result{b.finished(slot), index})
 }
 
-// signal and await are the two ends of a token.
-func (b *builder) signal(peer int) { b.send(peer, nil) }
-func (b *builder) await(peer int)  { b.receive(message{peer: peer}) }
+// sendToken and recvToken exchange an empty message, which only synchronises.
+func (b *builder) sendToken(peer int) { b.send(peer, nil) }
+func (b *builder) recvToken(peer int) { b.receive(message{peer: peer}) }
 
-// pass sends inputs or final results, which travel as the caller's own type.
-// The peer calls take or absorbInput.
-func (b *builder) pass(peer int, slots ...int) { b.send(peer, each(slots, b.finished)) }
+// sendData sends inputs or final results, which travel as the caller's own type.
+// The peer calls recvData or reduceInput.
+func (b *builder) sendData(peer int, slots ...int) { b.send(peer, each(slots, b.finished)) }
 
-func (b *builder) take(peer int, slots ...int) { b.fill(message{peer: peer}, slots, false) }
+func (b *builder) recvData(peer int, slots ...int) { b.fill(message{peer: peer}, slots, false) }
 
-// offer sends partial results. The peer calls absorb or adopt.
-func (b *builder) offer(peer int, slots ...int) { b.send(peer, each(slots, b.operand)) }
+// sendPartial sends partial results. The peer calls recvReduce or recvPartial.
+func (b *builder) sendPartial(peer int, slots ...int) { b.send(peer, each(slots, b.operand)) }
 
-// adopt replaces the slots with the partial results that come.
-func (b *builder) adopt(peer int, slots ...int) { b.fill(message{peer: peer}, slots, true) }
+// recvPartial replaces the slots with the peer's partial results.
+func (b *builder) recvPartial(peer int, slots ...int) { b.fill(message{peer: peer}, slots, true) }
 
-// absorb combines the partial results that come into the slots.
-func (b *builder) absorb(peer int, incoming side, slots ...int) {
+// recvReduce combines the peer's partial results into the slots.
+func (b *builder) recvReduce(peer int, incoming side, slots ...int) {
 	b.fill(message{peer: peer, with: each(slots, b.operand), incoming: incoming}, slots, true)
 }
 
-// absorbInput combines an input that the peer passes into a slot.
-func (b *builder) absorbInput(peer int, incoming side, slot int) {
+// reduceInput combines an input from the peer's sendData into a slot.
+func (b *builder) reduceInput(peer int, incoming side, slot int) {
 	if !b.Half && b.slots[slot].localIn != b.at(b.now) {
-		b.absorb(peer, incoming, slot)
+		b.recvReduce(peer, incoming, slot)
 		return
 	}
 	spare := slot + 2*b.parts
-	b.take(peer, spare)
+	b.recvData(peer, spare)
 	if incoming == left {
 		b.combine(slot, spare, slot)
 	} else {

@@ -3,9 +3,9 @@ package algo
 // In a butterfly rank r talks to r xor d, for d = 1, 2, 4, ... Taking the
 // distances in that order keeps operands in rank order.
 
-// folded runs a butterfly of that many rounds on a power of two of the members.
-// Each of the rest first offers all slots to the member after it, which stands
-// in for both, and at the end is given the slots that wanted lists.
+// folded runs a butterfly, which takes the given rounds, on a power of two of the
+// members. Each of the rest first sends all slots to the member after it, which
+// stands in for both, and at the end receives the slots that wanted lists.
 func (g group) folded(slots []int, wanted func(member int) []int, rounds int, butterfly func(group)) {
 	extra := g.size - 1<<floorLog(g.size)
 	if extra == 0 {
@@ -26,16 +26,16 @@ func (g group) folded(slots []int, wanted func(member int) []int, rounds int, bu
 	})
 	idle, standsIn := active.me < 0, active.me >= 0 && active.me < extra
 	if idle {
-		g.offer(g.rank(g.me+1), slots...)
+		g.sendPartial(g.rank(g.me+1), slots...)
 	} else if standsIn {
-		g.absorb(g.rank(g.me-1), left, slots...)
+		g.recvReduce(g.rank(g.me-1), left, slots...)
 	}
 	g.now++
 	active.stage(rounds, butterfly)
 	if idle {
-		g.get(g.me+1, wanted(g.me))
+		g.recvMissing(g.me+1, wanted(g.me))
 	} else if standsIn {
-		g.give(g.me-1, wanted(g.me-1))
+		g.sendMissing(g.me-1, wanted(g.me-1))
 	}
 	g.now++
 }
@@ -47,11 +47,11 @@ func doublingRounds(size int) int {
 	return floorLog(size) + 2
 }
 
-// trade is one round in which a member offers its partner some slots, and
+// swapReduce is one round in which a member sends its partner some slots, and
 // combines the partner's with some of its own.
-func (g group) trade(partner int, offered, absorbed []int) {
-	g.offer(g.rank(partner), offered...)
-	g.absorb(g.rank(partner), sideOf(partner, g.me), absorbed...)
+func (g group) swapReduce(partner int, offered, absorbed []int) {
+	g.sendPartial(g.rank(partner), offered...)
+	g.recvReduce(g.rank(partner), sideOf(partner, g.me), absorbed...)
 	g.now++
 }
 
@@ -60,12 +60,12 @@ func (g group) recursiveDoubling() {
 	all := g.allParts()
 	g.folded(all, func(int) []int { return all }, floorLog(g.size), func(g group) {
 		for d := 1; d < g.size; d *= 2 {
-			g.trade(g.me^d, all, all)
+			g.swapReduce(g.me^d, all, all)
 		}
 	})
 }
 
-// alike lists the slots of the members that agree with this one in the bits up to d.
+// alike lists the slots of the members whose numbers have the same low bits, up to d.
 func (g group) alike(member, d int) []int { return g.shares(member%(2*d), g.size/(2*d), 2*d) }
 
 // halve is a reduce-scatter among a power of two of members.
@@ -73,7 +73,7 @@ func (g group) halve() { g.halveBelow(g.size) }
 
 func (g group) halveBelow(distance int) {
 	for d := 1; d < distance; d *= 2 {
-		g.trade(g.me^d, g.alike(g.me^d, d), g.alike(g.me, d))
+		g.swapReduce(g.me^d, g.alike(g.me^d, d), g.alike(g.me, d))
 	}
 }
 
@@ -89,8 +89,8 @@ func (g group) double() {
 
 func (g group) doubleBelow(distance int) {
 	for d := distance / 2; d > 0; d /= 2 {
-		g.give(g.me^d, g.alike(g.me, d))
-		g.get(g.me^d, g.alike(g.me^d, d))
+		g.sendMissing(g.me^d, g.alike(g.me, d))
+		g.recvMissing(g.me^d, g.alike(g.me^d, d))
 		g.now++
 	}
 }
@@ -135,7 +135,7 @@ func halvingSwap(b *builder) {
 		far := g.size / 2
 		g.halveBelow(far)
 		shared := g.shares(g.me%far, 2, far)
-		g.trade(g.me^far, shared, shared)
+		g.swapReduce(g.me^far, shared, shared)
 		g.doubleBelow(far)
 	})
 }

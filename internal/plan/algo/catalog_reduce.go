@@ -68,7 +68,7 @@ var allreduces = []Algorithm{
 		Description: "Binomial reduce, then binomial broadcast. The fewest messages in all.",
 		Rounds:      "2L", Sent: "Ln",
 		build: func(b *builder) {
-			b.pipeline(ceilLog(b.Size) / 2) // more would make rank 0 receive and send by turns
+			b.pipeline(ceilLog(b.Size) / 2) // with more in flight, rank 0's receives and sends would not overlap
 			b.everyone().upAndDown(binomial, only(0))
 		},
 	},

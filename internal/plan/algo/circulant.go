@@ -29,8 +29,8 @@ func (g group) circulantReduceScatter() {
 	skips := halvings(g.size)
 	for i := len(skips) - 1; i > 0; i-- {
 		d, count := skips[i-1], skips[i]-skips[i-1]
-		g.offer(g.rank(g.me+d), g.shares(g.me+d, count, 1)...)
-		g.absorb(g.rank(g.me-d), left, g.shares(g.me, count, 1)...)
+		g.sendPartial(g.rank(g.me+d), g.shares(g.me+d, count, 1)...)
+		g.recvReduce(g.rank(g.me-d), left, g.shares(g.me, count, 1)...)
 		g.now++
 	}
 }
@@ -41,8 +41,8 @@ func (g group) bruckAllgather()     { g.allgatherBy(doublings(g.size)) }
 func (g group) allgatherBy(skips []int) {
 	for i := 1; i < len(skips); i++ {
 		d, count := skips[i-1], skips[i]-skips[i-1]
-		g.give(g.me-d, g.shares(g.me, count, 1))
-		g.get(g.me+d, g.shares(g.me+d, count, 1))
+		g.sendMissing(g.me-d, g.shares(g.me, count, 1))
+		g.recvMissing(g.me+d, g.shares(g.me+d, count, 1))
 		g.now++
 	}
 }
@@ -55,8 +55,8 @@ func (g group) circulantAllreduce() {
 // disseminate is a barrier.
 func (g group) disseminate() {
 	for d := 1; d < g.size; d *= 2 {
-		g.signal(g.rank(g.me + d))
-		g.await(g.rank(g.me - d))
+		g.sendToken(g.rank(g.me + d))
+		g.recvToken(g.rank(g.me - d))
 		g.now++
 	}
 }
@@ -69,7 +69,7 @@ const running, before = 0, 1
 func doublingScan(b *builder) {
 	for d := 1; d < b.Size; d *= 2 {
 		if b.Rank+d < b.Size {
-			b.offer(b.Rank+d, running)
+			b.sendPartial(b.Rank+d, running)
 		}
 		if b.Rank >= d {
 			b.extendPrefix(b.Rank-d, b.Rank+2*d < b.Size)
@@ -78,22 +78,22 @@ func doublingScan(b *builder) {
 	}
 }
 
-// extendPrefix puts what a lower rank offers in front of a scan's results. An
-// exclusive scan needs the running one only if it is yet to be offered.
+// extendPrefix puts a lower rank's partial result in front of a scan's results. An
+// exclusive scan needs the running one only if it is yet to be sent.
 func (b *builder) extendPrefix(peer int, offered bool) {
 	const incoming = 2
 	switch {
 	case b.collective == scan:
-		b.absorb(peer, left, running)
+		b.recvReduce(peer, left, running)
 		return
 	case b.slots[before] == nil:
-		b.adopt(peer, before)
+		b.recvPartial(peer, before)
 		b.slots[incoming] = b.slots[before]
 	case offered:
-		b.adopt(peer, incoming)
+		b.recvPartial(peer, incoming)
 		b.combine(before, incoming, before)
 	default:
-		b.absorb(peer, left, before)
+		b.recvReduce(peer, left, before)
 	}
 	if offered {
 		b.combine(running, incoming, running)

@@ -1,6 +1,6 @@
 package algo
 
-// A Collective is the frame that its algorithms work in: which slots hold the
+// A Collective is what all its algorithms share: which slots hold the
 // input at the start, and which the result at the end.
 type Collective struct {
 	Name    string

@@ -20,8 +20,8 @@ func (b *builder) route(radices []int, move func(offset, sign int) int) {
 			byDigit[i/weight%radix] = append(byDigit[i/weight%radix], i)
 		}
 		for digit := 1; digit < radix; digit++ {
-			b.pass(move(digit*weight, 1), byDigit[digit]...)
-			b.take(move(digit*weight, -1), byDigit[digit]...)
+			b.sendData(move(digit*weight, 1), byDigit[digit]...)
+			b.recvData(move(digit*weight, -1), byDigit[digit]...)
 		}
 		weight *= radix
 		b.now++

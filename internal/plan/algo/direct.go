@@ -4,7 +4,7 @@ import "slices"
 
 // In a direct exchange every block goes straight to the rank that wants it.
 
-// A pairing says whom a rank sends to and receives from at each step. It rests
+// A pairing says whom a rank sends to and receives from at each step. It is idle
 // at a step that pairs it with itself.
 type pairing func(me, size int) (to, from []int)
 
@@ -24,7 +24,7 @@ func upward(me, size int) (to, from []int) {
 
 // mutual swaps with one partner at a time, as in a round-robin tournament.
 func mutual(me, size int) (to, from []int) {
-	odd := size - 1 + size%2 // the ranks that rotate; an even count's last one meets whoever would rest
+	odd := size - 1 + size%2 // the ranks that rotate; of an even count, the last pairs with the one that would be idle
 	for i := range odd {
 		partner := (i - me + odd) % odd
 		switch {
@@ -74,8 +74,8 @@ func (e exchange) run(g group, send, receive func(member int)) {
 			g.disseminate()
 		case e.pacing == readyToken && first > 0:
 			if to[first] != g.me {
-				g.signal(g.rank(from[first]))
-				g.await(g.rank(to[first]))
+				g.sendToken(g.rank(from[first]))
+				g.recvToken(g.rank(to[first]))
 			}
 			g.now++
 		}
@@ -91,19 +91,19 @@ func (e exchange) run(g group, send, receive func(member int)) {
 
 func (e exchange) alltoall(b *builder) {
 	b.slots[b.Rank] = b.slots[b.outgoing(b.Rank)]
-	e.run(b.everyone(), func(to int) { b.pass(to, b.outgoing(to)) }, func(from int) { b.take(from, from) })
+	e.run(b.everyone(), func(to int) { b.sendData(to, b.outgoing(to)) }, func(from int) { b.recvData(from, from) })
 }
 
 func (e exchange) allgather(b *builder) {
-	e.run(b.everyone(), func(to int) { b.pass(to, b.Rank) }, func(from int) { b.take(from, from) })
+	e.run(b.everyone(), func(to int) { b.sendData(to, b.Rank) }, func(from int) { b.recvData(from, from) })
 }
 
 // directReduceScatter sends each rank its part of the input.
 func directReduceScatter(b *builder) {
-	linear.run(b.everyone(), func(to int) { b.pass(to, to) }, func(int) {})
+	linear.run(b.everyone(), func(to int) { b.sendData(to, to) }, func(int) {})
 	if b.Size > 1 {
 		b.now--
-		b.absorbOutwards(b.Rank)
+		b.reduceOutwards(b.Rank)
 		b.now++
 	}
 	b.bufferHalves()
@@ -112,22 +112,22 @@ func directReduceScatter(b *builder) {
 // directReduce sends the root every input.
 func directReduce(b *builder) {
 	if b.Rank == b.Root {
-		b.absorbOutwards(0)
+		b.reduceOutwards(0)
 	} else {
-		b.pass(b.Root, 0)
+		b.sendData(b.Root, 0)
 	}
 	b.now++
 	b.bufferHalves()
 }
 
-// absorbOutwards combines every rank's input in rank order. Growing the result
+// reduceOutwards combines every rank's input in rank order. Growing the result
 // from this rank's own input needs no scratch.
-func (b *builder) absorbOutwards(slot int) {
+func (b *builder) reduceOutwards(slot int) {
 	for peer := b.Rank - 1; peer >= 0; peer-- {
-		b.absorbInput(peer, left, slot)
+		b.reduceInput(peer, left, slot)
 	}
 	for peer := b.Rank + 1; peer < b.Size; peer++ {
-		b.absorbInput(peer, right, slot)
+		b.reduceInput(peer, right, slot)
 	}
 }
 
@@ -144,20 +144,20 @@ func allgatherReduce(b *builder) {
 	const own, lower = 0, 1
 	to, _ := shifted(b.Rank, b.Size)
 	for _, peer := range to {
-		b.pass(peer, own)
+		b.sendData(peer, own)
 	}
 	switch {
 	case b.Rank == 1:
-		b.absorbInput(0, left, own)
+		b.reduceInput(0, left, own)
 	case b.Rank > 1:
-		b.take(0, lower)
+		b.recvData(0, lower)
 		for peer := 1; peer < b.Rank; peer++ {
-			b.absorbInput(peer, right, lower)
+			b.reduceInput(peer, right, lower)
 		}
 		b.combine(own, lower, own)
 	}
 	for peer := b.Rank + 1; peer < b.Size; peer++ {
-		b.absorbInput(peer, right, own)
+		b.reduceInput(peer, right, own)
 	}
 	b.now++
 	b.buffered = b.Size
@@ -170,7 +170,7 @@ func neighbors(b *builder) {
 		if peer == b.Rank {
 			loops = append(loops, j)
 		} else if peer >= 0 {
-			b.pass(peer, b.outgoing(j))
+			b.sendData(peer, b.outgoing(j))
 		}
 	}
 	for j := range b.Sources {
@@ -182,7 +182,7 @@ func neighbors(b *builder) {
 		if peer := b.Sources[j]; peer == b.Rank {
 			b.slots[j], loops = b.slots[b.outgoing(loops[0])], loops[1:]
 		} else if peer >= 0 {
-			b.take(peer, j)
+			b.recvData(peer, j)
 		}
 	}
 	b.now++

@@ -50,16 +50,16 @@ func (g group) shares(first, count, stride int) []int {
 	return slots
 }
 
-// give and get are pass and take between members, less what the receiver holds.
-func (g group) give(to int, slots []int) {
+// sendMissing and recvMissing move between members the slots that the receiver lacks.
+func (g group) sendMissing(to int, slots []int) {
 	if slots = g.lacking(g.wrap(to), slots); len(slots) > 0 {
-		g.pass(g.rank(to), slots...)
+		g.sendData(g.rank(to), slots...)
 	}
 }
 
-func (g group) get(from int, slots []int) {
+func (g group) recvMissing(from int, slots []int) {
 	if slots = g.lacking(g.me, slots); len(slots) > 0 {
-		g.take(g.rank(from), slots...)
+		g.recvData(g.rank(from), slots...)
 	}
 }
 
@@ -70,8 +70,8 @@ func (g group) lacking(member int, slots []int) []int {
 	return slices.DeleteFunc(slices.Clone(slots), func(slot int) bool { return g.holds(member, slot) })
 }
 
-// stage runs a pattern on the group's members, and takes that many rounds on
-// every rank.
+// stage runs a pattern on the group's members. Every rank, member or not, then
+// advances by the given number of rounds.
 func (g group) stage(rounds int, pattern func(group)) {
 	start := g.now
 	if g.me >= 0 {

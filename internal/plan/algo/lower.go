@@ -143,8 +143,8 @@ func (s *store) place(v, operand *value) {
 		return
 	}
 	class := Scratch{Part: v.part, Wide: v.wide}
-	// A class has either a few blocks or many that are all in use, so looking at
-	// the newest finds what is free without taking quadratic time.
+	// Scratch of one length is either a few blocks or many that are all in use, so
+	// checking only the newest finds what is free, and avoids quadratic time.
 	for _, block := range s.classes[class][max(0, len(s.classes[class])-4):] {
 		if claim(block) {
 			return

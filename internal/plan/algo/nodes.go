@@ -3,9 +3,9 @@ package algo
 import "slices"
 
 // The node-aware algorithms cross the network between nodes as little as they
-// can. Each node's first ranks are its heads. Head j of every node makes up
+// can. Each node's first ranks are its leaders. Leader j of every node makes up
 // column j, and only columns talk across nodes. Any other rank is a follower of
-// one head, which is how nodes come to differ in size.
+// one leader, which is how nodes come to differ in size.
 
 // ByNode lists the ranks of each node, in order of their first ranks.
 func (p Place) ByNode() [][]int {
@@ -32,14 +32,14 @@ func (p Place) Clustered() bool {
 // A hierarchy is one rank's three groups.
 type hierarchy struct {
 	nodes [][]int
-	width int // heads on each node
+	width int // leaders on each node
 	index int // of this rank's column
 
-	team, heads, column group // a team is a head and its followers
-	teamRounds          int   // for a tree over the largest team
+	team, leaders, column group // a team is a leader and its followers
+	teamRounds            int   // for a tree over the largest team
 }
 
-// hierarchy gives each node as many heads as the smallest has ranks, up to limit.
+// hierarchy gives each node as many leaders as the smallest has ranks, up to limit.
 func (b *builder) hierarchy(nodes [][]int, limit int) hierarchy {
 	h := hierarchy{nodes: nodes, width: limit}
 	var home []int
@@ -52,7 +52,7 @@ func (b *builder) hierarchy(nodes [][]int, limit int) hierarchy {
 	}
 	h.index = slices.Index(home, b.Rank) % h.width
 	h.team = b.among(h.teamOf(home, h.index))
-	h.heads = b.among(home[:h.width])
+	h.leaders = b.among(home[:h.width])
 	h.column = b.among(each(nodes, func(node []int) int { return node[h.index] }))
 	h.teamRounds = ceilLog(ceilDiv(largest, h.width))
 	return h
@@ -66,8 +66,8 @@ func (h hierarchy) teamOf(node []int, column int) []int {
 	return team
 }
 
-// viaHeads reduces to the heads, runs an allreduce among them, and broadcasts.
-func (h hierarchy) viaHeads(allreduce func()) {
+// viaLeaders reduces to the leaders, runs an allreduce among them, and broadcasts.
+func (h hierarchy) viaLeaders(allreduce func()) {
 	b := h.team.builder
 	start := b.now
 	h.team.stage(h.teamRounds, func(g group) { g.reduce(binomial, g.allParts()) })
@@ -76,20 +76,20 @@ func (h hierarchy) viaHeads(allreduce func()) {
 	b.pipeline(b.now - start)
 }
 
-// nodeAllreduce scatters the vector over up to that many heads, each of which
+// nodeAllreduce scatters the vector over up to that many leaders, each of which
 // reduces its share with the rest of its column.
-func nodeAllreduce(heads int) func(*builder) {
+func nodeAllreduce(leaders int) func(*builder) {
 	return func(b *builder) {
-		h := b.hierarchy(b.ByNode(), heads)
+		h := b.hierarchy(b.ByNode(), leaders)
 		count := len(h.nodes)
 		widest := max(h.width/2*count, count/2)
 		if h.teamRounds > 0 {
 			widest = h.width * count
 		}
 		b.split(h.width*count, widest)
-		inside := h.heads.owning(func(head int) []int { return span(head*count, (head+1)*count) })
+		inside := h.leaders.owning(func(leader int) []int { return span(leader*count, (leader+1)*count) })
 		across := h.column.owning(func(node int) []int { return only(h.index*count + node) })
-		h.viaHeads(func() {
+		h.viaLeaders(func() {
 			inside.stage(ceilLog(h.width), group.circulantReduceScatter)
 			across.stage(2*ceilLog(count), group.circulantAllreduce)
 			inside.stage(ceilLog(h.width), group.circulantAllgather)
@@ -99,7 +99,7 @@ func nodeAllreduce(heads int) func(*builder) {
 
 func nodeDoubling(b *builder) {
 	h := b.hierarchy(b.ByNode(), 1)
-	h.viaHeads(func() { h.column.stage(doublingRounds(len(h.nodes)), group.recursiveDoubling) })
+	h.viaLeaders(func() { h.column.stage(doublingRounds(len(h.nodes)), group.recursiveDoubling) })
 }
 
 // nodeAllgather brings each block to each node once.
@@ -114,8 +114,8 @@ func nodeAllgather(b *builder) {
 	team.stage(h.teamRounds, func(g group) { g.gather(binomial) })
 	h.column.owning(func(node int) []int { return h.teamOf(h.nodes[node], h.index) }).
 		stage(ceilLog(len(h.nodes)), group.circulantAllgather)
-	h.heads.owning(func(head int) []int {
-		return slices.Concat(each(h.nodes, func(node []int) []int { return h.teamOf(node, head) })...)
+	h.leaders.owning(func(leader int) []int {
+		return slices.Concat(each(h.nodes, func(node []int) []int { return h.teamOf(node, leader) })...)
 	}).stage(ceilLog(h.width), group.circulantAllgather)
 	team.holds = func(v, slot int) bool { return slices.Contains(team.ranks[v:min(v+v&-v, team.size)], slot) }
 	team.stage(h.teamRounds, func(g group) { g.broadcast(binomial, g.allParts()) })
@@ -123,7 +123,7 @@ func nodeAllgather(b *builder) {
 }
 
 // nodeBcast broadcasts among one rank of each node, and then inside the nodes.
-func (b *builder) nodeBcast(across func(heads group)) {
+func (b *builder) nodeBcast(across func(leaders group)) {
 	nodes := b.ByNode()
 	first := slices.IndexFunc(nodes, func(node []int) bool { return slices.Contains(node, b.Root) })
 	nodes[first] = rotated(nodes[first], slices.Index(nodes[first], b.Root))
@@ -134,16 +134,16 @@ func (b *builder) nodeBcast(across func(heads group)) {
 
 func nodeTreeBcast(s shape) func(*builder) {
 	return func(b *builder) {
-		b.nodeBcast(func(heads group) {
-			heads.stage(s(heads.size).depth, func(g group) { g.broadcast(s, only(0)) })
+		b.nodeBcast(func(leaders group) {
+			leaders.stage(s(leaders.size).depth, func(g group) { g.broadcast(s, only(0)) })
 		})
 	}
 }
 
 func nodeScatterBcast(b *builder) {
-	b.nodeBcast(func(heads group) {
-		b.split(heads.size, heads.size)
-		b.pipeline(2 * ceilLog(heads.size))
-		heads.stage(2*ceilLog(heads.size), func(g group) { g.scatterAllgather(group.circulantAllgather) })
+	b.nodeBcast(func(leaders group) {
+		b.split(leaders.size, leaders.size)
+		b.pipeline(2 * ceilLog(leaders.size))
+		leaders.stage(2*ceilLog(leaders.size), func(g group) { g.scatterAllgather(group.circulantAllgather) })
 	})
 }

@@ -2,7 +2,7 @@ package algo
 
 import "github.com/rankmesh/rankmesh/internal/plan"
 
-// A Place is where a rank stands in a communicator.
+// A Place is a rank's position in a communicator.
 type Place struct {
 	Rank, Size int
 	Nodes      []int // equal for ranks that share a node; nil if none do
@@ -63,7 +63,7 @@ func (a *Algorithm) Build(p Place, v Variant) *Program {
 	switch {
 	case v.Half:
 		program.Spare += 3*b.parts + 4 // a wide block counts as two
-	case c.Reduces && c != allreduce: // which has room for every part in its result
+	case c.Reduces && c != allreduce: // allreduce can keep every part in its receive buffer
 		program.Spare += b.parts + 2
 	}
 	return program

@@ -4,16 +4,16 @@ package algo
 
 func (g group) ringReduceScatter() {
 	for i := range g.size - 1 {
-		g.offer(g.rank(g.me+1), g.shares(g.me-i-1, 1, 1)...)
-		g.absorb(g.rank(g.me-1), left, g.shares(g.me-i-2, 1, 1)...)
+		g.sendPartial(g.rank(g.me+1), g.shares(g.me-i-1, 1, 1)...)
+		g.recvReduce(g.rank(g.me-1), left, g.shares(g.me-i-2, 1, 1)...)
 		g.now++
 	}
 }
 
 func (g group) ringAllgather() {
 	for i := range g.size - 1 {
-		g.give(g.me+1, g.shares(g.me-i, 1, 1))
-		g.get(g.me-1, g.shares(g.me-i-1, 1, 1))
+		g.sendMissing(g.me+1, g.shares(g.me-i, 1, 1))
+		g.recvMissing(g.me-1, g.shares(g.me-i-1, 1, 1))
 		g.now++
 	}
 }
@@ -25,15 +25,15 @@ func (g group) neighborExchange() {
 		g.ringAllgather()
 		return
 	}
-	g.give(g.me^1, g.owned(g.me))
-	g.get(g.me^1, g.owned(g.me^1))
+	g.sendMissing(g.me^1, g.owned(g.me))
+	g.recvMissing(g.me^1, g.owned(g.me^1))
 	g.now++
 	pair, outwards := g.me&^1, 2*(g.me&1)-1
 	gained := pair
 	for i := 1; i < g.size/2; i++ {
-		g.give(g.me+outwards, g.shares(gained, 2, 1))
+		g.sendMissing(g.me+outwards, g.shares(gained, 2, 1))
 		gained = pair + outwards*2*ceilDiv(i, 2)
-		g.get(g.me+outwards, g.shares(gained, 2, 1))
+		g.recvMissing(g.me+outwards, g.shares(gained, 2, 1))
 		outwards = -outwards
 		g.now++
 	}
@@ -48,7 +48,7 @@ func chainScan(b *builder) {
 	}
 	if b.Rank+1 < b.Size {
 		b.now = start + b.Rank
-		b.offer(b.Rank+1, running)
+		b.sendPartial(b.Rank+1, running)
 	}
 	b.now = start + b.Size - 1
 }

@@ -78,7 +78,7 @@ func (g group) walk(t tree, down bool, toParent, toChild func(other, child int))
 		edge(toParent, t.parent[g.me], g.me)
 	}
 	children := slices.DeleteFunc(span(1, g.size), func(v int) bool { return t.parent[v] != g.me })
-	// The builder needs a slot's uses in order of time.
+	// The builder needs a slot's uses recorded in the order of their rounds.
 	slices.SortStableFunc(children, func(a, b int) int { return roundOf(a) - roundOf(b) })
 	for _, v := range children {
 		edge(toChild, v, v)
@@ -90,13 +90,13 @@ func (g group) walk(t tree, down bool, toParent, toChild func(other, child int))
 }
 
 func (g group) broadcast(s shape, slots []int) {
-	g.walk(s(g.size), true, func(parent, _ int) { g.get(parent, slots) }, func(child, _ int) { g.give(child, slots) })
+	g.walk(s(g.size), true, func(parent, _ int) { g.recvMissing(parent, slots) }, func(child, _ int) { g.sendMissing(child, slots) })
 }
 
 func (g group) reduce(s shape, slots []int) {
 	g.walk(s(g.size), false,
-		func(parent, _ int) { g.offer(g.rank(parent), slots...) },
-		func(child, _ int) { g.absorb(g.rank(child), right, slots...) })
+		func(parent, _ int) { g.sendPartial(g.rank(parent), slots...) },
+		func(child, _ int) { g.recvReduce(g.rank(child), right, slots...) })
 }
 
 // subtrees returns a function that lists the slots of a member and those below it.
@@ -120,8 +120,8 @@ func (g group) subtrees(t tree) func(top int) []int {
 func (g group) relay(s shape, down bool) {
 	t := s(g.size)
 	below := g.subtrees(t)
-	give := func(other, child int) { g.give(other, below(child)) }
-	get := func(other, child int) { g.get(other, below(child)) }
+	give := func(other, child int) { g.sendMissing(other, below(child)) }
+	get := func(other, child int) { g.recvMissing(other, below(child)) }
 	if down {
 		g.walk(t, down, get, give)
 	} else {
@@ -135,8 +135,8 @@ func (g group) gather(s shape)  { g.relay(s, false) }
 // treeBarrier releases nobody until the root has heard from all its children.
 func (g group) treeBarrier(s shape) {
 	t := s(g.size)
-	signal := func(other, _ int) { g.signal(g.rank(other)) }
-	await := func(other, _ int) { g.await(g.rank(other)) }
+	signal := func(other, _ int) { g.sendToken(g.rank(other)) }
+	await := func(other, _ int) { g.recvToken(g.rank(other)) }
 	g.walk(t, false, signal, await)
 	g.walk(t, true, await, signal)
 }
@@ -181,9 +181,9 @@ func inOrderReduce(b *builder) {
 	b.pipeline(ceilLog(b.Size)) // the root is also in the tree, and waits for the result
 	switch b.Rank {
 	case 0:
-		b.pass(b.Root, 0)
+		b.sendData(b.Root, 0)
 	case b.Root:
-		b.take(0, 0)
+		b.recvData(0, 0)
 	}
 	b.now++
 }

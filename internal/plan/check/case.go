@@ -26,8 +26,8 @@ type Case struct {
 // An extent is a block's place in a rank's arena, in elements.
 type extent struct{ at, count int }
 
-// A seat is one rank's arguments.
-type seat struct {
+// arguments are what one rank passes to the call.
+type arguments struct {
 	call       colls.Call
 	arena      []byte
 	send, recv []extent
@@ -142,8 +142,8 @@ func arrange(counts []int, at int, scattered bool) (buffer extent, blocks []exte
 	return buffer, blocks, l
 }
 
-func (c *Case) seat(rank int) seat {
-	s := seat{call: colls.Call{Kind: c.Kind, Type: c.Type, Op: c.Op, Root: c.Root, Algorithm: c.Algorithm}}
+func (c *Case) arguments(rank int) arguments {
+	s := arguments{call: colls.Call{Kind: c.Kind, Type: c.Type, Op: c.Op, Root: c.Root, Algorithm: c.Algorithm}}
 	sendCounts, recvCounts := c.counts(rank)
 	var send, recv extent
 	send, s.send, s.call.SendLayout = arrange(sendCounts, 0, c.Uneven && c.is(colls.Scatterv, colls.Alltoallv, colls.NeighborAlltoallv))

@@ -33,8 +33,8 @@ type process struct {
 	queues map[int][]*message // by sender
 	heard  *big.Int
 
-	settled bool         // the current turn has waited for its sends
-	pending []*plan.Recv // and has yet to take these
+	flushed bool         // the current turn has waited for its sends
+	pending []*plan.Recv // the current turn's receives that are not done
 	filled  map[plan.Block]bool
 }
 
@@ -92,7 +92,7 @@ func (p *process) end() error {
 		}
 	}
 	for i := range p.lanes {
-		if _, err := p.settle(&p.lanes[i], len(p.lanes[i].lent)); err != nil {
+		if _, err := p.flush(&p.lanes[i], len(p.lanes[i].lent)); err != nil {
 			return err
 		}
 	}
@@ -107,15 +107,15 @@ func (p *process) advance() error {
 	for len(p.turns) > 0 {
 		now := p.turns[0]
 		l, r := &p.lanes[now.slice%len(p.lanes)], &p.task.Plan.Rounds[now.round]
-		if !p.settled {
+		if !p.flushed {
 			due := len(l.lent)
 			if !p.task.Plan.Sliced || len(r.Recvs)+len(r.Locals) == 0 {
 				due -= len(r.Sends)
 			}
-			if left, err := p.settle(l, due); !left {
+			if left, err := p.flush(l, due); !left {
 				return err
 			}
-			p.settled = true
+			p.flushed = true
 			clear(p.filled)
 			for i := range r.Recvs {
 				p.pending = append(p.pending, &r.Recvs[i])
@@ -124,17 +124,17 @@ func (p *process) advance() error {
 		if err := p.receive(l, r); err != nil || len(p.pending) > 0 {
 			return err
 		}
-		if err := p.conclude(l, now.round); err != nil {
+		if err := p.endTurn(l, now.round); err != nil {
 			return err
 		}
-		p.turns, p.settled = p.turns[1:], false
+		p.turns, p.flushed = p.turns[1:], false
 		p.world.progress++
 	}
 	return nil
 }
 
-// conclude runs a turn's local steps and starts its lane's next sends.
-func (p *process) conclude(l *lane, round int) error {
+// endTurn runs a turn's local steps and starts its lane's next sends.
+func (p *process) endTurn(l *lane, round int) error {
 	rounds := p.task.Plan.Rounds
 	for _, step := range rounds[round].Locals {
 		if err := p.local(l, step); err != nil {
@@ -170,10 +170,10 @@ func (p *process) send(l *lane, round int) error {
 	return nil
 }
 
-// settle reports whether a lane's first n sends have left, and if so drops them.
+// flush reports whether a lane's first n sends have left, and if so drops them.
 // A link holds one turn of a sliced plan, which is about a chunk, and nothing of
 // a plan whose messages may have any length.
-func (p *process) settle(l *lane, n int) (bool, error) {
+func (p *process) flush(l *lane, n int) (bool, error) {
 	for _, m := range l.lent[:n] {
 		if !m.taken && (!p.task.Plan.Sliced || p.world.processes[m.to].queues[p.rank][0].turn != m.turn) {
 			return false, nil

@@ -17,7 +17,7 @@ type memory struct {
 	writable []bool
 }
 
-// A lane is the slice that is in flight in it, with its scratch.
+// A lane holds one slice in flight, with its scratch.
 type lane struct {
 	slice   int
 	scratch [][]term
@@ -71,7 +71,7 @@ func (m *memory) unit(b plan.Block) int {
 	return m.task.Unit
 }
 
-// fit gives a block the length n, if it takes any.
+// fit gives the length n to a block whose length comes from a message.
 func (m *memory) fit(l *lane, b plan.Block, n int) {
 	if b.Space == plan.Scratch && m.task.Scratch[b.Index].Units == plan.FromMessage {
 		l.scratch[b.Index] = make([]term, n)

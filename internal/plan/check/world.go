@@ -16,7 +16,7 @@ type World struct {
 	Stats
 
 	c         Case
-	seats     []seat
+	arguments []arguments
 	terms     terms
 	processes []*process
 	initial   [][]term
@@ -46,7 +46,7 @@ func Prepare(c Case) (*World, error) {
 		rounds: map[int]bool{}, turnBytes: map[[2]int]turnLoad{},
 	}
 	for rank := range c.Size {
-		s, t := c.seat(rank), &w.Tasks[rank]
+		s, t := c.arguments(rank), &w.Tasks[rank]
 		place := colls.Place{Rank: rank, Size: c.Size, Nodes: c.Nodes, Topology: c.topology(rank)}
 		if err := colls.NewPlanner(place, nil, c.ChunkBytes).Prepare(&s.call, t); err != nil {
 			return nil, err
@@ -65,7 +65,7 @@ func Prepare(c Case) (*World, error) {
 				p.writable[cell] = true
 			}
 		}
-		w.seats, w.processes, w.initial = append(w.seats, s), append(w.processes, p), append(w.initial, cells)
+		w.arguments, w.processes, w.initial = append(w.arguments, s), append(w.processes, p), append(w.initial, cells)
 	}
 	return w, nil
 }
@@ -120,13 +120,13 @@ func (w *World) verify(rank int) error {
 			}
 		}
 	case p.task.Kernels.Combine == nil:
-		for j, block := range w.seats[rank].recv {
+		for j, block := range w.arguments[rank].recv {
 			if peer, from := c.source(rank, j); peer >= 0 {
-				copy(w.cellsOf(want, block), w.cellsOf(w.initial[peer], w.seats[peer].send[from]))
+				copy(w.cellsOf(want, block), w.cellsOf(w.initial[peer], w.arguments[peer].send[from]))
 			}
 		}
-	case len(w.seats[rank].recv) > 0 && (c.Kind != colls.Exscan || rank > 0):
-		return w.verifyReduction(rank) // and no other cell could be written
+	case len(w.arguments[rank].recv) > 0 && (c.Kind != colls.Exscan || rank > 0):
+		return w.verifyReduction(rank) // the result is all that a reduction can write
 	}
 	for i, got := range p.cells {
 		if got != want[i] {
@@ -151,9 +151,9 @@ func (w *World) verifyReduction(rank int) error {
 		divisor = ranks
 	}
 	want, got := make([]term, ranks), []term(nil)
-	for i, result := range w.cellsOf(w.processes[rank].cells, w.seats[rank].recv[0]) {
+	for i, result := range w.cellsOf(w.processes[rank].cells, w.arguments[rank].recv[0]) {
 		for peer := range want {
-			want[peer] = w.cellsOf(w.initial[peer], w.seats[peer].send[block])[i]
+			want[peer] = w.cellsOf(w.initial[peer], w.arguments[peer].send[block])[i]
 		}
 		unrounded, _ := w.terms.peel(result, plan.Narrow)
 		sum, dividedBy := w.terms.peel(unrounded, plan.Divide)
@@ -166,7 +166,7 @@ func (w *World) verifyReduction(rank int) error {
 			class = ErrResult
 		case !inOrder && !c.Op.Commutative():
 			class = ErrOrder
-		case c.Kind == colls.Allreduce && result != w.cellsOf(w.processes[0].cells, w.seats[0].recv[0])[i]:
+		case c.Kind == colls.Allreduce && result != w.cellsOf(w.processes[0].cells, w.arguments[0].recv[0])[i]:
 			class = ErrDivergent
 		default:
 			continue

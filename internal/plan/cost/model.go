@@ -76,13 +76,13 @@ type profile struct {
 	rounds []load
 	total  load
 	// trips holds, for each rank, its first round with a send and its last with
-	// a receive. A lane's next slice cannot start before that is over.
+	// a receive. A slice in flight is replaced only after that span.
 	trips         [][2]int
 	slices, lanes int
 }
 
 const (
-	// mostBlocks is where a plan gets too big to build for a prediction.
+	// mostBlocks bounds the size of a plan that is built for a prediction.
 	mostBlocks = 1 << 18
 	// sampledRanks is about how many ranks' plans stand for all.
 	sampledRanks = 32
@@ -108,7 +108,7 @@ func Predict(a *algo.Algorithm, call Call, n Network) Prediction {
 	elapsed := make([]float64, len(p.rounds)+1) // by the start of each round
 	var last load
 	for i, l := range p.rounds {
-		if l.messages > 0 { // or else it is the turn of ranks outside the sample
+		if l.messages > 0 { // otherwise only ranks outside the sample work in this round
 			last = l
 		}
 		elapsed[i+1] = elapsed[i] + n.Latency + n.Overhead*float64(max(last.messages-1, 0)) + n.transfer(last)/pieces
@@ -120,7 +120,7 @@ func Predict(a *algo.Algorithm, call Call, n Network) Prediction {
 	return Prediction{a, elapsed[len(p.rounds)] + rest, len(p.rounds), p.total.node}
 }
 
-// sample picks the nodes that between them play every part in a pattern.
+// sample picks nodes that together cover every role in a pattern.
 func sample(nodes [][]int, root int) [][]int {
 	if len(nodes)*len(nodes[0]) <= 2*sampledRanks {
 		return nodes
@@ -149,7 +149,7 @@ func (f *flow) add(round int, bytes float64, local bool) {
 	}
 }
 
-// add raises the profile to the loads of one node and its ranks.
+// add updates the profile's maxima with the loads of one node and its ranks.
 func (p *profile) add(a *algo.Algorithm, call Call, node []int) {
 	var out, in flow
 	for _, rank := range node {
@@ -176,7 +176,7 @@ func (p *profile) add(a *algo.Algorithm, call Call, node []int) {
 	}
 }
 
-// take raises the profile to a flow, and clears what the next rank does not share.
+// take updates the maxima with a flow, and resets the flow's counts that are per rank.
 func (p *profile) take(f *flow) {
 	for i, l := range f.rounds {
 		p.rounds[i].raise(l)

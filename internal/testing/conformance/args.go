@@ -101,7 +101,7 @@ func (a Args[T]) Start(ctx context.Context, c *client.Comm, opts ...client.Optio
 	case colls.NeighborAlltoallv:
 		return client.INeighborAlltoallv(ctx, c, a.Send, a.SendLayout, a.Recv, a.RecvLayout, opts...)
 	}
-	return nil // whose Wait fails
+	return nil // Wait on a nil request returns an error
 }
 
 // Algorithms returns the empty name, which is the default, and the names of a

@@ -21,7 +21,7 @@ import (
 
 // A Job has its membership in memory. It is stopped when the test ends.
 type Job struct {
-	// Ctx ends with the test, or when that has surely hung.
+	// Ctx ends with the test, or after a time that only a hang takes.
 	Ctx   context.Context
 	Ranks []*service.Service
 
@@ -45,7 +45,7 @@ func New(t testing.TB, cfg service.Config) *Job {
 		cancel()
 		var closing sync.WaitGroup
 		for _, s := range j.Ranks {
-			closing.Go(func() { _ = s.Close() }) // tests that care have closed it
+			closing.Go(func() { _ = s.Close() }) // a test that checks this error has closed it already
 		}
 		closing.Wait()
 		_ = os.RemoveAll(dir)
@@ -53,7 +53,7 @@ func New(t testing.TB, cfg service.Config) *Job {
 	return j
 }
 
-// Start returns a job of n served ranks, which carries on with least.
+// Start returns a job of n served ranks, whose MinSize is least.
 func Start(t testing.TB, n, least int) *Job {
 	j := New(t, service.Config{Rank: server.Config{Size: n, MinSize: least}})
 	for range n {

@@ -18,6 +18,7 @@ func newRootCommand() *cobra.Command {
 		newCleanerCommand(),
 		newCheckCommand(),
 		newCheckpointCommand(),
+		newCleanupCommand(),
 		newEtcdCommand(),
 		newBenchCommand(),
 		newStatusCommand(),

@@ -6,7 +6,7 @@ replicas: 4
 # Default: `replicas` with a program, 1 without.
 minReplicas: null
 
-# The rankmesh image, for served ranks, etcd and `helm test`.
+# The rankmesh image, for served ranks, `helm test` and a new etcd.
 image:
   repository: rankmesh
   tag: "" # default: the chart's appVersion
@@ -30,18 +30,27 @@ sidecar:
   enabled: false
   resources:
     requests: {cpu: 100m, memory: 64Mi}
+  env: []
 
 # StatefulSet, or Job for a program that ends.
 workload: StatefulSet
+# On the StatefulSet or Job itself, such as kueue.x-k8s.io/queue-name.
+workloadLabels: {}
+workloadAnnotations: {}
 statefulSet:
   updateStrategy:
     type: RollingUpdate
-  # The time that a replaced rank gets to copy the state before the next one goes.
+  # How long a replaced rank must stay ready before the next one goes.
   minReadySeconds: 5
+  # Leave the number of pods to an autoscaler. `replicas` is then only what a new run waits for.
+  autoscaled: false
 job:
   backoffLimit: 20 # failed pods, over all ranks; evictions do not count
   activeDeadlineSeconds: null
   ttlSecondsAfterFinished: null
+  suspend: null # true to wait for a queue, or for you
+  # A small pod with a Role completes the Job once the run has finished, and then removes etcd.
+  cleanup: true
 
 # The job's name in etcd. Default: NAMESPACE.FULLNAME.
 jobName: ""
@@ -55,6 +64,14 @@ rank:
   rules: "" # the text of a rules file: --set-file rank.rules=FILE
   chunkSize: ""
   debug: false
+  # After this long a new run starts with minReplicas ranks or more. Default: 1m. 0 waits for all.
+  startWait: ""
+  # An epoch has at most so many ranks, and a multiple of so many. The other pods wait as spares.
+  maxSize: null
+  sizeMultiple: null
+  # A folder on every node that the pods' user can write to, such as /dev/shm. Through it, pods of one node
+  # set up shared memory. The `baseline` and `restricted` Pod Security levels forbid such a volume.
+  shmHostPath: ""
 
 # A volume at RANKMESH_CHECKPOINT_DIR. `helm uninstall` keeps it.
 checkpoint:
@@ -86,6 +103,12 @@ etcd:
     password:
       existingSecret: ""
       key: password
+  # Default: `image` at install. Upgrades keep that, unless a tag or digest is set here.
+  image:
+    repository: "" # default: that of `image`
+    tag: ""
+    digest: ""
+    pullPolicy: IfNotPresent
   replicas: 1 # or 3; fixed once installed
   tls:
     enabled: true # fixed once installed
@@ -114,6 +137,7 @@ volumeMounts: []
 # The ranks' pods.
 volumes: []
 initContainers: []
+extraContainers: []
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
@@ -149,6 +173,7 @@ probes:
 podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
+  etcdMaxUnavailable: null # default: 1 of three members, 0 of one
 
 # Each list holds NetworkPolicy peers that are let in besides the release's own pods.
 networkPolicy:

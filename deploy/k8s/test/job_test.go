@@ -30,17 +30,35 @@ func sets(values []string) (args []string) {
 	return args
 }
 
-// install asks for little CPU, so that a small node holds every test's pods.
+// helmArgs asks for little CPU, so that a small node holds every test's pods.
+func helmArgs(verb, release, chart string, values ...string) []string {
+	common := []string{imageValues("image", ""), "resources.requests.cpu=10m,sidecar.resources.requests.cpu=10m,etcd.resources.requests.cpu=10m"}
+	return append([]string{verb, release, chart}, sets(append(common, values...))...)
+}
+
+// mistyped gives the values of an image that no node has, and that none looks for.
+func mistyped() string { return imageValues("image", "-mistyped") + ",image.pullPolicy=Never" }
+
 func (n *namespace) install(release string, values ...string) *job {
 	n.t.Helper()
-	common := []string{imageValues("image", ""), "resources.requests.cpu=10m,sidecar.resources.requests.cpu=10m,etcd.resources.requests.cpu=10m"}
-	n.must("helm", append([]string{"install", release, chart}, sets(append(common, values...))...)...)
+	n.must("helm", helmArgs("install", release, chart, values...)...)
 	return &job{n, release, release + "-rankmesh"}
 }
 
 // trainer gives the values that run ml-allreduce from an image of its own.
 func trainer(steps int, delay string) string {
 	return fmt.Sprintf("%s,program.args={--reproducible,--steps,%d,--delay,%s}", imageValues("program.image", "-trainer"), steps, delay)
+}
+
+// example gives the values that run ml-allreduce from the rankmesh image.
+func example(steps int, delay string) string {
+	return fmt.Sprintf("program.command={ml-allreduce},program.args={--reproducible,--steps,%d,--delay,%s}", steps, delay)
+}
+
+// container identifies the running container of a pod.
+func (j *job) container(pod string) string {
+	j.t.Helper()
+	return j.field("pod/"+pod, "{.status.containerStatuses[0].containerID}")
 }
 
 func (j *job) upgradeArgs(values ...string) []string {

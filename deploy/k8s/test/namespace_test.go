@@ -23,8 +23,15 @@ import (
 var (
 	image       = flag.String("image", "", "the rankmesh image as NAME:TAG; NAME:TAG-trainer must exist too")
 	kubeContext = flag.String("context", "", "the kubeconfig context to test on")
+	released    = flag.String("released", "", "the `directory` of the last release's source, whose image is NAME:TAG-released")
 	patience    = flag.Duration("patience", 4*time.Minute, "how long to wait for any one thing")
 )
+
+func skipIfShort(t *testing.T) {
+	if testing.Short() {
+		t.Skip("this is one of the longer scenarios")
+	}
+}
 
 // interrupted ends on a signal, so that the tests fail and delete their namespaces.
 var interrupted context.Context
@@ -95,6 +102,27 @@ func (n *namespace) must(tool string, args ...string) string {
 		n.t.Fatal(err)
 	}
 	return out
+}
+
+// file returns the path of a new file with the text.
+func (n *namespace) file(text string) string {
+	path := filepath.Join(n.t.TempDir(), "file")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		n.t.Fatal(err)
+	}
+	return path
+}
+
+// awaitField waits until a field's text contains want.
+func (n *namespace) awaitField(object, path, want string) {
+	n.t.Helper()
+	n.await(fmt.Sprintf("%s in %s of %s", want, path, object), func() error {
+		got, err := n.try("kubectl", "get", object, "--output", "jsonpath="+path)
+		if err == nil && !strings.Contains(got, want) {
+			err = fmt.Errorf("have %q", got)
+		}
+		return err
+	})
 }
 
 func (n *namespace) field(object, path string) string {

@@ -23,11 +23,14 @@ type object struct {
 		Name                string
 		Labels, Annotations map[string]string
 	}
-	Data map[string]string
-	Spec struct {
+	Immutable bool
+	Data      map[string]string
+	Spec      struct {
 		podSpec
 		Replicas, Completions, MinAvailable, MaxUnavailable int
 		CompletionMode                                      string
+		Suspend                                             bool
+		Ports                                               []struct{ Name, AppProtocol string }
 		Template                                            json.RawMessage
 		VolumeClaimTemplates                                []object
 	}
@@ -41,17 +44,19 @@ type podSpec struct {
 }
 
 type container struct {
-	Name, Image, RestartPolicy string
-	Command, Args              []string
-	Env                        []struct{ Name, Value string }
-	VolumeMounts               []struct{ Name, MountPath string }
-	ReadinessProbe             json.RawMessage
+	Name, Image, RestartPolicy    string
+	Command, Args                 []string
+	Env                           []struct{ Name, Value string }
+	VolumeMounts                  []struct{ Name, MountPath string }
+	ReadinessProbe, LivenessProbe *struct{ FailureThreshold int }
 }
 
 // A release maps KIND/NAME to an object.
 type release map[string]object
 
-func template(name, values string) (string, error) {
+func template(name, values string) (string, error) { return templateOf(chart, name, values) }
+
+func templateOf(chart, name, values string) (string, error) {
 	cmd := exec.Command("helm", "template", name, chart, "--namespace", "ml", "--kube-version", "1.29.0", "--values", "-")
 	cmd.Env = append(os.Environ(), "KUBECONFIG="+os.DevNull)
 	cmd.Stdin = strings.NewReader(values)
@@ -107,13 +112,16 @@ const external = `etcd: {prefix: /jobs, external: {endpoints: ["https://a:2379",
 func TestForms(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct{ values, has, lacks string }{
-		"default": {"", "StatefulSet/ Service/ ConfigMap/ Secret/-tls Secret/-etcd-tls StatefulSet/-etcd NetworkPolicy/ NetworkPolicy/-etcd PodDisruptionBudget/ Pod/-test",
-			"Job/ PodMonitor/ ConfigMap/-dashboard PodDisruptionBudget/-etcd"},
+		"default": {"", "StatefulSet/ Service/ ConfigMap/ Secret/-tls Secret/-etcd-tls StatefulSet/-etcd NetworkPolicy/ NetworkPolicy/-etcd PodDisruptionBudget/ PodDisruptionBudget/-etcd Pod/-test",
+			"Job/ PodMonitor/ ConfigMap/-dashboard Role/-cleanup"},
 		"plaintext": {"{tls: {enabled: false}, etcd: {tls: {enabled: false}, persistence: {enabled: false}}}", "", "Secret/-tls Secret/-etcd-tls"},
 		"secrets":   {"{tls: {existingSecret: a, serverName: b}, etcd: {tls: {existingSecret: c}}}", "", "Secret/-tls Secret/-etcd-tls"},
-		"external":  {external, "Secret/-tls", "StatefulSet/-etcd Service/-etcd Secret/-etcd-tls NetworkPolicy/-etcd"},
+		"external":  {external, "Secret/-tls", "StatefulSet/-etcd Service/-etcd Secret/-etcd-tls NetworkPolicy/-etcd PodDisruptionBudget/-etcd"},
 		"three":     {"etcd: {replicas: 3}", "PodDisruptionBudget/-etcd", ""},
-		"job":       {"{workload: Job, program: {command: [x]}, checkpoint: {enabled: true}}", "Job/ PersistentVolumeClaim/-checkpoint", "StatefulSet/"},
+		"job":       {"{workload: Job, program: {command: [x]}, checkpoint: {enabled: true}}", "Job/ PersistentVolumeClaim/-checkpoint Job/-cleanup-1", "StatefulSet/"},
+		"no rights": {"{workload: Job, program: {command: [x]}, job: {cleanup: false}}", "Job/", "Job/-cleanup-1 Role/-cleanup"},
+		"no chores": {"workload: Job\nprogram: {command: [x]}\n" + external, "Job/", "Job/-cleanup-1 Role/-cleanup"},
+		"shm":       {"{rank: {shmHostPath: /dev/shm}, sidecar: {enabled: true}, program: {command: [x]}}", "StatefulSet/", ""},
 		"claim":     {"checkpoint: {existingClaim: mine}", "", "PersistentVolumeClaim/-checkpoint"},
 		"sidecar":   {`{sidecar: {enabled: true}, program: {command: [x]}, checkpoint: {enabled: true}, rank: {rules: "a\r\n b"}}`, "StatefulSet/", "PersistentVolumeClaim/-checkpoint"},
 		"monitored": {"{podMonitor: {enabled: true, labels: {a: b}}, dashboard: {enabled: true}}", "PodMonitor/ ConfigMap/-dashboard", ""},
@@ -147,7 +155,7 @@ func checkPod(t *testing.T, key string, o object) {
 		volumes[claim.Metadata.Name] = true
 	}
 	for _, c := range slices.Concat(pod.InitContainers, pod.Containers) {
-		if token := pod.AutomountServiceAccountToken; token == nil || *token {
+		if token := pod.AutomountServiceAccountToken; (token == nil || *token) && c.Name != "cleanup" {
 			t.Errorf("%s gets a service-account token", key)
 		}
 		var mounts []string
@@ -178,6 +186,7 @@ func TestWhatRestartsRanks(t *testing.T) {
 	}{
 		{"", "replicas: 6", false},
 		{elastic, "replicas: 6", false},
+		{elastic, "replicas: 2", false},
 		{fixed, "replicas: 6", true},
 		{elastic, "deploymentToken: again", true},
 		{elastic, "rank: {rules: x}", true},
@@ -236,7 +245,8 @@ func TestSidecarInJob(t *testing.T) {
 	equal(t, "target", program.variable("RANKMESH_TARGET"), "unix://"+rank.variable("RANKMESH_SOCKET"))
 	equal(t, "idling", rank.variable("RANKMESH_IDLE")+program.variable("RANKMESH_IDLE"), "")
 	equal(t, "the program's key", program.variable("RANKMESH_TLS_KEY"), "")
-	equal(t, "only the rank has probes", rank.ReadinessProbe != nil && program.ReadinessProbe == nil, true)
+	equal(t, "only the rank has a readiness probe", rank.ReadinessProbe != nil && program.ReadinessProbe == nil, true)
+	equal(t, "the program is restarted first", program.LivenessProbe.FailureThreshold < rank.LivenessProbe.FailureThreshold, true)
 }
 
 func TestProgramsIdleInAStatefulSet(t *testing.T) {
@@ -320,29 +330,37 @@ func TestScheduling(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	t.Parallel()
 	for values, want := range map[string]string{
-		"replica: 3":                               "replica",
-		"replicas: -1":                             "replicas",
-		"replicas: null":                           "replicas",
-		"minReplicas: 5":                           "above replicas (4)",
-		"workload: Deployment":                     "StatefulSet",
-		"workload: Job":                            "needs a program",
-		"sidecar: {enabled: true}":                 "needs a program",
-		"program: {args: [x]}":                     "needs a program",
-		"program: {command: x}":                    "array",
-		"program: {image: {tag: x}}":               "no repository",
-		"image: {repository: 'a:1'}":               "move that to image.tag",
-		"image: {tag: 1.10}":                       "string",
-		"tls: null":                                "tls",
-		"tls: {serverName: x}":                     "existingSecret",
-		"tls: {enabled: false, existingSecret: x}": "change one",
-		"fullnameOverride: 7up":                    "start the release's name with a letter",
-		"checkpoint: {size: 1GB}":                  "size",
-		"rank: {failureTimeout: '-1'}":             "failureTimeout",
-		"etcd: {replicas: 2}":                      "1, 3",
-		"etcd: {replicas: 3, persistence: {enabled: false}}":                    "cannot rejoin",
-		"etcd: {external: {endpoints: [a], user: me}}":                          "go together",
-		"etcd: {external: {tls: {existingSecret: x}}}":                          "no endpoints",
-		"etcd: {external: {endpoints: ['https://a']}}":                          "trusts no authority",
+		"replica: 3":                                         "replica",
+		"replicas: -1":                                       "replicas",
+		"replicas: null":                                     "replicas",
+		"minReplicas: 5":                                     "above replicas (4)",
+		"rank: {sizeMultiple: 5}":                            "takes 0 of the 4",
+		"{minReplicas: 3, rank: {maxSize: 2}}":               "takes 2 of the 4 replicas, and needs 3",
+		"rank: {startWait: 2m}":                              "needs minReplicas",
+		"rank: {shmHostPath: shm}":                           "shmHostPath",
+		"statefulSet: {autoscaled: true}":                    "minReplicas",
+		"job: {suspend: true}":                               "replicas=0",
+		"etcd: {image: {repository: a}}":                     "no tag",
+		"etcd: {image: {repository: 'a:1'}}":                 "move that to etcd.image.tag",
+		"workload: Deployment":                               "StatefulSet",
+		"workload: Job":                                      "needs a program",
+		"sidecar: {enabled: true}":                           "needs a program",
+		"program: {args: [x]}":                               "needs a program",
+		"program: {command: x}":                              "array",
+		"program: {image: {tag: x}}":                         "no repository",
+		"image: {repository: 'a:1'}":                         "move that to image.tag",
+		"image: {tag: 1.10}":                                 "string",
+		"tls: null":                                          "tls",
+		"tls: {serverName: x}":                               "existingSecret",
+		"tls: {enabled: false, existingSecret: x}":           "change one",
+		"fullnameOverride: 7up":                              "start the release's name with a letter",
+		"checkpoint: {size: 1GB}":                            "size",
+		"rank: {failureTimeout: '-1'}":                       "failureTimeout",
+		"etcd: {replicas: 2}":                                "1, 3",
+		"etcd: {replicas: 3, persistence: {enabled: false}}": "cannot rejoin",
+		"etcd: {external: {endpoints: [a], user: me}}":       "go together",
+		"etcd: {external: {tls: {existingSecret: x}}}":       "no endpoints",
+		"etcd: {external: {endpoints: ['https://a']}}":       "trusts no authority",
 		"etcd: {external: {endpoints: ['http://a'], tls: {existingSecret: x}}}": "write https://",
 	} {
 		if out, err := template("demo", values); err == nil || !strings.Contains(out, want) {

@@ -44,11 +44,25 @@ func TestServed(t *testing.T) {
 		}
 	}
 
-	n.step("uninstall, and install again at once")
+	n.step("try to evict etcd")
+	eviction := n.file(`{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "` + j.full + `-etcd-0"}}`)
+	_, err := j.try("kubectl", "create", "--raw", "/api/v1/namespaces/"+j.name+"/pods/"+j.full+"-etcd-0/eviction", "--filename", eviction)
+	if err == nil || !strings.Contains(err.Error(), "disruption budget") {
+		t.Errorf("got %v, want a refusal", err)
+	}
+
+	n.step("hand the size to an autoscaler")
+	j.must("kubectl", "scale", "statefulset", j.full, "--replicas=3")
+	j.upgrade("statefulSet.autoscaled=true,minReplicas=1")
+	equal(t, "replicas", j.field("statefulset/"+j.full, "{.spec.replicas}"), "3")
+
+	n.step("uninstall, install again at once with a mistyped image, and correct that")
 	old := j.pods(".metadata.uid")
 	j.must("helm", "uninstall", j.release)
-	j = n.install("demo", "replicas=3")
+	j = n.install("demo", "replicas=3", mistyped())
 	j.replaced(old, 3)
+	j.awaitField("pod/"+j.full+"-etcd-0", waiting, "ErrImageNeverPull")
+	j.upgrade(imageValues("image", ""), "image.pullPolicy=IfNotPresent,statefulSet.minReadySeconds=0")
 	equal(t, "epoch", j.world(3, 0).Epoch, 1)
 	for i, value := range generated() {
 		equal(t, "a new token and certificates", value != before[i], true)
@@ -91,7 +105,7 @@ func (j *job) inspect(rank int) {
 func (j *job) checkDashboard() {
 	drawn := regexp.MustCompile(`rankmesh_\w+`).FindAllString(read(j.t, chart+"/dashboards/rankmesh.json"), -1)
 	j.await("the dashboard's metrics", func() error {
-		metrics := j.must("kubectl", "get", "--raw", "/api/v1/namespaces/"+j.name+"/pods/"+j.pod(2)+":7402/proxy/metrics")
+		metrics := j.metrics(2)
 		for _, name := range drawn {
 			if !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(metrics) {
 				return fmt.Errorf("the rank does not export %s", name)
@@ -99,4 +113,8 @@ func (j *job) checkDashboard() {
 		}
 		return nil
 	})
+}
+
+func (j *job) metrics(ordinal int) string {
+	return j.must("kubectl", "get", "--raw", "/api/v1/namespaces/"+j.name+"/pods/"+j.pod(ordinal)+":7402/proxy/metrics")
 }

@@ -26,7 +26,7 @@ func TestTraining(t *testing.T) {
 	j := n.install("train", trainer(steps, slow), "minReplicas=2,checkpoint.enabled=true")
 	at := j.trains(4, progress{})
 	j.world(4, 0)
-	untouched := j.field("pod/"+j.pod(0), "{.status.containerStatuses[0].containerID}")
+	untouched := j.container(j.pod(0))
 
 	n.step("delete a pod")
 	j.must("kubectl", "delete", "pod", j.pod(1))
@@ -53,7 +53,7 @@ func TestTraining(t *testing.T) {
 	j.must("kubectl", "scale", "statefulset", j.full+"-etcd", "--replicas=1")
 	j.rolledOut("-etcd")
 	equal(t, "epoch after etcd's restart", j.world(3, 0).Epoch, at.epoch)
-	equal(t, "rank 0's container", j.field("pod/"+j.pod(0), "{.status.containerStatuses[0].containerID}"), untouched)
+	equal(t, "rank 0's container", j.container(j.pod(0)), untouched)
 
 	n.step("roll an upgrade")
 	old := j.pods(".metadata.uid")
@@ -90,6 +90,13 @@ func (j *job) staysFinished(size int) {
 		j.t.Errorf("it trained again:\n%s", out)
 	}
 	j.must("kubectl", "wait", "--for=condition=Ready", "--timeout=-1s", "pods", j.selector("rank"))
+	if out := j.must("kubectl", "exec", j.pod(0), "--", "rankmesh", "status"); strings.Contains(out, "no answer") || !strings.Contains(out, "finished") {
+		j.t.Errorf("the status of the finished run is\n%s", out)
+	}
+	j.must("grpcurl", "-plaintext", j.forward(j.pod(0), "7401"), "rankmesh.v1.InspectService/GetStatus")
+	if !strings.Contains(j.metrics(0), "rankmesh_epoch ") {
+		j.t.Error("a rank of the finished run has no metrics")
+	}
 	equal(j.t, "restarts", strings.Join(j.pods(".status.containerStatuses[0].restartCount"), ""), strings.Repeat("0", size))
 }
 
@@ -110,6 +117,9 @@ func TestSidecar(t *testing.T) {
 	j := n.install("side", append(values, trainer(steps, slow))...)
 	at := j.trains(3, progress{})
 	j.world(3, 0)
+	if out := j.must("kubectl", "logs", j.pod(0), "--container=rankmesh"); !strings.Contains(out, "transport=shm") {
+		t.Errorf("the driver does not use shared memory:\n%s", out)
+	}
 
 	n.step("kill a program")
 	j.crash(j.pod(1), "program")
@@ -136,9 +146,7 @@ func TestSidecar(t *testing.T) {
 
 // TestFinishedSidecars ends a run under a StatefulSet, in plaintext, and starts another.
 func TestFinishedSidecars(t *testing.T) {
-	if testing.Short() {
-		t.Skip("TestTraining finishes a run too")
-	}
+	skipIfShort(t)
 	n := newNamespace(t)
 	n.step("install")
 	j := n.install("plain", trainer(steps/4, "0s"), "sidecar.enabled=true,replicas=2,tls.enabled=false,etcd.tls.enabled=false")
@@ -158,9 +166,7 @@ func TestFinishedSidecars(t *testing.T) {
 
 // TestJob loses a pod of a Job whose etcd asks for a password.
 func TestJob(t *testing.T) {
-	if testing.Short() {
-		t.Skip("TestTraining runs a Job too")
-	}
+	skipIfShort(t)
 	n := newNamespace(t)
 	n.step("install etcd alone, and give it users")
 	store := n.install("store", "replicas=0")

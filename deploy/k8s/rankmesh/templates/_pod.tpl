@@ -75,6 +75,11 @@ imagePullSecrets: {{ toJson . }}
   valueFrom:
     configMapKeyRef: {name: {{ include "rankmesh.fullname" $ }}, key: {{ $key }}}
 {{- end }}
+{{- if and .Values.minReplicas (not (include "rankmesh.oldJob" .)) }}
+- name: RANKMESH_START_WAIT
+  valueFrom:
+    configMapKeyRef: {name: {{ include "rankmesh.fullname" . }}, key: startWait, optional: true}
+{{- end }}
 - name: RANKMESH_NODE
   valueFrom:
     fieldRef: {fieldPath: spec.nodeName}
@@ -86,7 +91,8 @@ imagePullSecrets: {{ toJson . }}
 - {name: RANKMESH_METRICS_LISTEN, value: ":7402"}
 {{- with .Values.rank }}
 {{- $rules := ternary "" "/etc/rankmesh/rules/rules" (empty .rules) }}
-{{- range $name, $value := dict "FAILURE_TIMEOUT" .failureTimeout "ALGORITHMS" .algorithms "RULES" $rules "DEBUG" .debug }}
+{{- $shm := ternary "" "/run/rankmesh-shm" (empty .shmHostPath) }}
+{{- range $name, $value := dict "FAILURE_TIMEOUT" .failureTimeout "ALGORITHMS" .algorithms "RULES" $rules "DEBUG" .debug "MAX_SIZE" .maxSize "SIZE_MULTIPLE" .sizeMultiple "SHM_DIR" $shm }}
 {{- if $value }}
 - {name: RANKMESH_{{ $name }}, value: {{ include "rankmesh.text" $value | quote }}}
 {{- end }}
@@ -99,9 +105,12 @@ imagePullSecrets: {{ toJson . }}
 {{- if .Values.rank.rules }}
 - {name: rankmesh-rules, mountPath: /etc/rankmesh/rules, readOnly: true}
 {{- end }}
+{{- if .Values.rank.shmHostPath }}
+- {name: rankmesh-shm, mountPath: /run/rankmesh-shm}
+{{- end }}
 {{- end }}
 
-{{/* Ready means serving and registered. Waiting for a whole world would deadlock a rolling update. */}}
+{{/* A newcomer to a running elastic job is ready once it has committed a step, so a bad rollout stops at its first pod. */}}
 {{- define "rankmesh.rankPorts" -}}
 ports:
   - {name: grpc, containerPort: 7400}
@@ -116,9 +125,26 @@ ports:
 {{- end }}
 {{- end }}
 
+{{/*
+The kubelet restarts only the container whose probe fails, and when a served rank is evicted it is the program that
+is stuck. So the program has the sidecar's liveness probe too, and fails it first.
+*/}}
+{{- define "rankmesh.driverProbe" -}}
+{{- with .Values.probes.liveness }}
+{{- if .enabled }}
+livenessProbe:
+  grpc: {port: 7401, service: liveness}
+  {{- set (omit . "enabled") "failureThreshold" (div (.failureThreshold | default 3) 2 | max 1) | toYaml | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Our entries and then the user's, which replace ours of the same KEY. Takes (list OUR_YAML THEIRS KEY). */}}
 {{- define "rankmesh.overlay" -}}
-{{- $theirs := index . 1 | default list }}
+{{- $theirs := index . 1 | default list | deepCopy }}
+{{- range $theirs }}
+{{- if hasKey . "value" }}{{ $_ := set . "value" (include "rankmesh.text" .value) }}{{ end }}
+{{- end }}
 {{- $key := last . }}
 {{- $taken := list }}
 {{- range $theirs }}{{ $taken = append $taken (get . $key) }}{{ end }}
@@ -127,6 +153,15 @@ ports:
 {{- if not (has (get . $key) $taken) }}{{ $all = append $all . }}{{ end }}
 {{- end }}
 {{- concat $all $theirs | toYaml }}
+{{- end }}
+
+{{/* The sidecar sees the checkpoints for `rankmesh checkpoint`, which the program's image may lack. */}}
+{{- define "rankmesh.sidecarEnv" -}}
+{{ include "rankmesh.rankEnv" . }}
+- {name: RANKMESH_SOCKET, value: /run/rankmesh/rank.sock}
+{{- if and (include "rankmesh.checkpoint" .) (not (include "rankmesh.oldJob" .)) }}
+- {name: RANKMESH_CHECKPOINT_DIR, value: /checkpoints}
+{{- end }}
 {{- end }}
 
 {{- define "rankmesh.mainEnv" -}}
@@ -160,6 +195,7 @@ ports:
 {{- $form := include "rankmesh.form" . }}
 {{- $full := include "rankmesh.fullname" . }}
 {{- $image := include "rankmesh.image" (list .Values.image .Chart.AppVersion) }}
+{{- $oldJob := include "rankmesh.oldJob" . }}
 {{- /* What the ConfigMap holds restarts no pod, unless it is named here. */}}
 {{- $restart := list (include "rankmesh.minReplicas" .) .Values.deploymentToken .Values.rank.rules .Values.rank.chunkSize }}
 {{- $annotations := dict "checksum/settings" (toJson $restart | sha256sum) }}
@@ -192,8 +228,7 @@ spec:
       command: [rankmesh, serve]
       restartPolicy: Always
       env:
-        {{- include "rankmesh.rankEnv" . | nindent 8 }}
-        - {name: RANKMESH_SOCKET, value: /run/rankmesh/rank.sock}
+        {{- include "rankmesh.overlay" (list (include "rankmesh.sidecarEnv" .) .Values.sidecar.env "name") | nindent 8 }}
       {{- include "rankmesh.rankPorts" . | nindent 6 }}
       resources: {{ toJson .Values.sidecar.resources }}
       securityContext: {{ toJson .Values.securityContext }}
@@ -201,6 +236,9 @@ spec:
       volumeMounts:
         - {name: rankmesh-socket, mountPath: /run/rankmesh}
         {{- include "rankmesh.rankMounts" . | trim | nindent 8 }}
+        {{- if and (include "rankmesh.checkpoint" .) (not $oldJob) }}
+        - {name: checkpoint, mountPath: /checkpoints, readOnly: true}
+        {{- end }}
     {{- end }}
   {{- end }}
   containers:
@@ -223,19 +261,20 @@ spec:
       {{- end }}
     {{- end }}
     {{- end }}
-      {{- $env := deepCopy (.Values.env | default list) }}
-      {{- range $env }}
-      {{- if hasKey . "value" }}{{ $_ := set . "value" (include "rankmesh.text" .value) }}{{ end }}
-      {{- end }}
       env:
-        {{- include "rankmesh.overlay" (list (include "rankmesh.mainEnv" .) $env "name") | nindent 8 }}
+        {{- include "rankmesh.overlay" (list (include "rankmesh.mainEnv" .) .Values.env "name") | nindent 8 }}
       {{- if ne $form "sidecar" }}
       {{- include "rankmesh.rankPorts" . | nindent 6 }}
+      {{- else if not $oldJob }}
+      {{- include "rankmesh.driverProbe" . | trim | nindent 6 }}
       {{- end }}
       {{- include "rankmesh.fields" (list .Values "envFrom" "resources" "securityContext") | nindent 6 }}
       terminationMessagePolicy: FallbackToLogsOnError
       volumeMounts:
         {{- include "rankmesh.overlay" (list (include "rankmesh.mainMounts" .) .Values.volumeMounts "mountPath") | nindent 8 }}
+    {{- with .Values.extraContainers }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
   volumes:
     - {name: rankmesh-tmp, emptyDir: {}}
     {{- include "rankmesh.jobVolumes" . | trim | nindent 4 }}
@@ -247,6 +286,9 @@ spec:
       configMap:
         name: {{ $full }}
         items: [{key: rules, path: rules}]
+    {{- end }}
+    {{- with .Values.rank.shmHostPath }}
+    - {name: rankmesh-shm, hostPath: {path: {{ quote . }}, type: Directory}}
     {{- end }}
     {{- if eq (include "rankmesh.checkpoint" .) "shared" }}
     - name: checkpoint

@@ -1,3 +1,5 @@
+{{/* Under `helm upgrade --reuse-values`, a value that chart 0.1 lacked is nil, whatever values.yaml says. */}}
+
 {{/* "serve", "program" or "sidecar". */}}
 {{- define "rankmesh.form" -}}
 {{- if .Values.sidecar.enabled }}sidecar
@@ -19,6 +21,30 @@
 {{/* The ranks that a new run waits for. */}}
 {{- define "rankmesh.size" -}}
 {{ max .Values.replicas (include "rankmesh.minReplicas" .) }}
+{{- end }}
+
+{{/* The ranks of a full epoch; the other pods are spares. */}}
+{{- define "rankmesh.epochSize" -}}
+{{- $most := min .Values.replicas (.Values.rank.maxSize | default .Values.replicas) }}
+{{- sub $most (mod $most (.Values.rank.sizeMultiple | default 1)) }}
+{{- end }}
+
+{{/* How long a new run waits for all its ranks, or nothing for as long as it takes. */}}
+{{- define "rankmesh.startWait" -}}
+{{- $wait := include "rankmesh.text" .Values.rank.startWait | default "1m" }}
+{{- if and .Values.minReplicas (lt (int .Values.minReplicas) (int .Values.replicas)) (regexMatch "[1-9]" $wait) }}{{ $wait }}{{ end }}
+{{- end }}
+
+{{/* Set if a pod is to clean up after the Job. */}}
+{{- define "rankmesh.cleanup" -}}
+{{- $needed := or (not .Values.etcd.external.endpoints) (lt (include "rankmesh.minReplicas" . | int) (int .Values.replicas)) .Values.rank.maxSize .Values.rank.sizeMultiple }}
+{{- if and (eq .Values.workload "Job") .Values.job.cleanup $needed (not (include "rankmesh.oldJob" .)) }}true{{ end }}
+{{- end }}
+
+{{/* The StatefulSet's or the Job's metadata. */}}
+{{- define "rankmesh.workloadMetadata" -}}
+{{- $ours := include "rankmesh.metadata" (list . "rank" "") | fromYaml }}
+{{- merge $ours (dict "labels" (.Values.workloadLabels | default dict) "annotations" (deepCopy (.Values.workloadAnnotations | default dict))) | toYaml }}
 {{- end }}
 
 {{- define "rankmesh.jobName" -}}
@@ -108,6 +134,30 @@ kind: Secret
 metadata:
   {{- include "rankmesh.metadata" (slice . 0 3) | nindent 2 }}
 type: kubernetes.io/tls
+{{- if include "rankmesh.renderOnly" $ }}
+# The next rendering has another authority, which would lock new pods out of the job.
+immutable: true
+{{- end }}
 data:
   {{- toYaml $data | nindent 2 }}
+{{- end }}
+
+{{/* A pod that mounts the checkpoints and waits, as `kubectl run --overrides` takes it. */}}
+{{- define "rankmesh.reader" -}}
+{{- $full := include "rankmesh.fullname" . }}
+{{- $shared := .Values.checkpoint.existingClaim | default (print $full "-checkpoint") -}}
+spec:
+  {{- include "rankmesh.podBasics" . | nindent 2 }}
+  {{- include "rankmesh.fields" (list .Values "tolerations") | nindent 2 }}
+  automountServiceAccountToken: false
+  containers:
+    - name: reader
+      {{- include "rankmesh.image" (list .Values.image .Chart.AppVersion) | nindent 6 }}
+      command: [rankmesh, serve]
+      securityContext: {{ toJson .Values.securityContext }}
+      volumeMounts: [{name: checkpoint, mountPath: /checkpoints, readOnly: true}]
+  volumes:
+    - name: checkpoint
+      persistentVolumeClaim:
+        claimName: {{ ternary $shared (printf "checkpoint-%s-0" $full) (eq (include "rankmesh.checkpoint" .) "shared") | quote }}
 {{- end }}

@@ -10,6 +10,19 @@
 {{- if and $v.replicas (gt (int $v.minReplicas) (int $v.replicas)) }}
 {{- fail (printf "minReplicas (%d) is above replicas (%d): lower it, or add replicas" (int $v.minReplicas) (int $v.replicas)) }}
 {{- end }}
+{{- $epochSize := include "rankmesh.epochSize" . | int }}
+{{- if and $v.replicas (lt $epochSize (max 1 (int $v.minReplicas))) }}
+{{- fail (printf "under rank.maxSize and rank.sizeMultiple an epoch takes %d of the %d replicas, and needs %d: change them, or minReplicas" $epochSize (int $v.replicas) (max 1 (int $v.minReplicas))) }}
+{{- end }}
+{{- if and (not $v.minReplicas) (regexMatch "[1-9]" (include "rankmesh.text" $v.rank.startWait)) }}
+{{- fail "rank.startWait needs minReplicas: the fewest ranks to start with" }}
+{{- end }}
+{{- if and $v.statefulSet.autoscaled (or (eq $v.workload "Job") (not $v.minReplicas)) }}
+{{- fail "statefulSet.autoscaled needs workload=StatefulSet, and minReplicas: the fewest ranks that the autoscaler leaves" }}
+{{- end }}
+{{- if and $v.job.suspend (ne $v.workload "Job") }}
+{{- fail "job.suspend needs workload=Job: pause a StatefulSet with replicas=0" }}
+{{- end }}
 {{- if not $program }}
 {{- range $what, $set := dict "sidecar.enabled" $v.sidecar.enabled "workload=Job" (eq $v.workload "Job") "program.args" $v.program.args "program.workingDir" $v.program.workingDir }}
 {{- if $set }}
@@ -20,9 +33,14 @@
 {{- if and (not $v.program.image.repository) (or $v.program.image.tag $v.program.image.digest) }}
 {{- fail "program.image has a tag or digest but no repository: set program.image.repository, or use image.tag" }}
 {{- end }}
-{{- range $path, $image := dict "image" $v.image "program.image" $v.program.image }}
-{{- if regexMatch "[:@][^/]*$" $image.repository }}
+{{- range $path, $image := dict "image" $v.image "program.image" $v.program.image "etcd.image" ($v.etcd.image | default dict) }}
+{{- if regexMatch "[:@][^/]*$" ($image.repository | default "") }}
 {{- fail (printf "%s.repository %q includes a tag or digest: move that to %s.tag or %s.digest" $path $image.repository $path $path) }}
+{{- end }}
+{{- end }}
+{{- with $v.etcd.image }}
+{{- if and .repository (not (or .tag .digest)) }}
+{{- fail "etcd.image has a repository but no tag or digest: set one" }}
 {{- end }}
 {{- end }}
 {{- range $path, $tls := dict "tls" $v.tls "etcd.tls" $v.etcd.tls }}

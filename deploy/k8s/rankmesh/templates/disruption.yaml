@@ -15,14 +15,15 @@ spec:
   selector:
     matchLabels:
       {{- include "rankmesh.selector" (list . "rank") | nindent 6 }}
-{{- if and (not .Values.etcd.external.endpoints) (gt (int .Values.etcd.replicas) 1) }}
+{{- if not .Values.etcd.external.endpoints }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   {{- include "rankmesh.metadata" (list . "etcd" "-etcd") | nindent 2 }}
 spec:
-  maxUnavailable: 1
+  # By default, as many as a quorum can spare.
+  maxUnavailable: {{ include "rankmesh.text" $budget.etcdMaxUnavailable | default (div .Values.etcd.replicas 2) }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

@@ -7,7 +7,22 @@
 {{- $members := list }}
 {{- range until (int $etcd.replicas) }}
 {{- $members = append $members (printf "%s-%d=%s://%s-%d.%s:2380" $name . $scheme $name . $domain) }}
-{{- end -}}
+{{- end }}
+{{- $renderOnly := include "rankmesh.renderOnly" . }}
+{{- if $renderOnly -}}
+# The cluster refuses a change of members. Pods that are added all the same are not in this list, and so cannot
+# start a second etcd.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "rankmesh.metadata" (list . "etcd" "-etcd-members") | nindent 2 }}
+  annotations:
+    argocd.argoproj.io/sync-wave: "-1"
+immutable: true
+data:
+  members: {{ join "," $members }}
+---
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -16,7 +31,7 @@ spec:
   selector:
     {{- $selector | nindent 4 }}
   ports:
-    - {name: client, port: 2379}
+    - {name: client, port: 2379, appProtocol: tcp}
 ---
 apiVersion: v1
 kind: Service
@@ -29,8 +44,8 @@ spec:
   selector:
     {{- $selector | nindent 4 }}
   ports:
-    - {name: client, port: 2379}
-    - {name: peer, port: 2380}
+    - {name: client, port: 2379, appProtocol: tcp}
+    - {name: peer, port: 2380, appProtocol: tcp}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -42,6 +57,10 @@ spec:
   replicas: {{ int $etcd.replicas }}
   serviceName: {{ $name }}-members
   podManagementPolicy: Parallel
+  {{- if and $renderOnly (not (include "rankmesh.etcd.ownImage" .)) }}
+  # The image below follows the ranks'. Members stay as they were first applied, even if replaced.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {partition: 3}}
+  {{- end }}
   # The keys mean nothing without the release, and a new one may have other members.
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete, whenScaled: Retain}
   selector:
@@ -71,7 +90,7 @@ spec:
       {{- end }}
       containers:
         - name: etcd
-          {{- include "rankmesh.image" (list .Values.image .Chart.AppVersion) | nindent 10 }}
+          {{- include "rankmesh.etcd.image" . | nindent 10 }}
           command: [rankmesh, etcd]
           args:
             - --name=$(POD_NAME)
@@ -80,7 +99,7 @@ spec:
             - --advertise-client-urls={{ $scheme }}://$(POD_NAME).{{ $domain }}:2379
             - --listen-peer-urls={{ $scheme }}://0.0.0.0:2380
             - --initial-advertise-peer-urls={{ $scheme }}://$(POD_NAME).{{ $domain }}:2380
-            - --initial-cluster={{ join "," $members }}
+            - --initial-cluster={{ ternary (join "," $members) "$(MEMBERS)" (empty $renderOnly) }}
             - --listen-metrics-urls=http://0.0.0.0:2381
             - --auto-compaction-mode=periodic
             - --auto-compaction-retention={{ $etcd.compactionRetention }}
@@ -103,6 +122,11 @@ spec:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            {{- if $renderOnly }}
+            - name: MEMBERS
+              valueFrom:
+                configMapKeyRef: {name: {{ $name }}-members, key: members}
+            {{- end }}
           ports:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}

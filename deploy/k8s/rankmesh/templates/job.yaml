@@ -2,15 +2,19 @@
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- include "rankmesh.metadata" (list . "rank" "") | nindent 2 }}
+  {{- include "rankmesh.workloadMetadata" . | nindent 2 }}
 spec:
   completionMode: Indexed
   completions: {{ int .Values.replicas }}
   parallelism: {{ int .Values.replicas }}
-  {{- range $name, $value := .Values.job }}
+  {{- range $name, $value := omit .Values.job "cleanup" }}
   {{- if not (kindIs "invalid" $value) }}
-  {{ $name }}: {{ int $value }}
+  {{ $name }}: {{ toJson $value }}
   {{- end }}
+  {{- end }}
+  {{- if not (include "rankmesh.oldJob" .) }}
+  # With this, only an index's own failures and evictions lengthen the wait for its next pod.
+  backoffLimitPerIndex: 2147483647
   {{- end }}
   # A rank's name must be free before its replacement starts.
   podReplacementPolicy: Failed

@@ -8,6 +8,7 @@ spec:
   selector:
     {{- include "rankmesh.selector" (list . "rank") | nindent 4 }}
   ports:
-    - {name: grpc, port: 7400, appProtocol: grpc}
+    # A link must stay one connection, so a service mesh must not parse it.
+    - {name: grpc, port: 7400, appProtocol: tcp}
     - {name: health, port: 7401, appProtocol: grpc}
     - {name: metrics, port: 7402, appProtocol: http}

@@ -1,10 +1,24 @@
-{{- if eq .Values.workload "StatefulSet" -}}
+{{- if eq .Values.workload "StatefulSet" }}
+{{- $metadata := include "rankmesh.workloadMetadata" . | fromYaml }}
+{{- $replicas := int .Values.replicas }}
+{{- if and .Values.statefulSet.autoscaled $replicas }}
+{{- /* Taking the field away sets it to 1, so a StatefulSet that had it keeps it, at its present value. */}}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace $metadata.name }}
+{{- if and $installed (not (dig "metadata" "annotations" "rankmesh/autoscaled" "" $installed)) }}
+{{- $replicas = $installed.spec.replicas | default $replicas }}
+{{- else }}
+{{- $replicas = "" }}
+{{- $_ := set $metadata.annotations "rankmesh/autoscaled" "true" }}
+{{- end }}
+{{- end -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  {{- include "rankmesh.metadata" (list . "rank" "") | nindent 2 }}
+  {{- toYaml $metadata | nindent 2 }}
 spec:
-  replicas: {{ int .Values.replicas }}
+  {{- with toString $replicas }}
+  replicas: {{ . }}
+  {{- end }}
   serviceName: {{ include "rankmesh.fullname" . }}
   podManagementPolicy: Parallel
   minReadySeconds: {{ int .Values.statefulSet.minReadySeconds }}

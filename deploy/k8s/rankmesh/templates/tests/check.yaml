@@ -13,10 +13,11 @@ spec:
   containers:
     - name: test
       {{- include "rankmesh.image" (list .Values.image .Chart.AppVersion) | nindent 6 }}
+      {{- $ranks := ternary (include "rankmesh.epochSize" .) (include "rankmesh.minReplicas" .) (empty .Values.statefulSet.autoscaled) }}
       {{- if include "rankmesh.drivable" . }}
-      command: [rankmesh, check, --ranks, "{{ int .Values.replicas }}"]
+      command: [rankmesh, check, --ranks, "{{ $ranks }}"]
       {{- else }}
-      command: [rankmesh, status, --expect, "{{ int .Values.replicas }}", --within, 2m]
+      command: [rankmesh, status, --expect, "{{ $ranks }}", --within, 2m]
       {{- end }}
       env:
         {{- include "rankmesh.jobEnv" . | nindent 8 }}

@@ -17,44 +17,57 @@ import (
 
 func newEtcdCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "etcd [etcd's flags]",
+		Use:   "etcd [--rejoin] [etcd's flags]",
 		Short: "Run an etcd server",
 		Long: `Run etcd itself, with etcd's flags and ETCD_* variables, so that one binary or
 image is enough for a job on several hosts. Point the ranks at it with
 RANKMESH_ETCD.
 
 etcd reads its trusted authorities only when it starts, so this command starts
-it again, in the same process, when one of those files changes.`,
+it again, in the same process, when one of those files changes.
+
+With --rejoin, a member that has no data takes its own place anew in the cluster
+at RANKMESH_ETCD, if that is running. Otherwise it starts as its flags say.`,
 		Example: `  rankmesh etcd --data-dir /var/lib/etcd --auto-compaction-retention 1h \
     --listen-client-urls http://10.0.0.5:2379 --advertise-client-urls http://10.0.0.5:2379`,
 		DisableFlagParsing: true,
-		Run: func(cmd *cobra.Command, args []string) {
+		RunE: func(cmd *cobra.Command, args []string) error {
 			if slices.Contains(args, "--help") || slices.Contains(args, "-h") {
 				fmt.Fprintf(cmd.OutOrStdout(), "%s\n\nExamples:\n%s\n\n", cmd.Long, cmd.Example)
+			}
+			args, err := rejoin(cmd.Context(), cmd.ErrOrStderr(), args)
+			if err != nil {
+				return err
 			}
 			go restartOnNewAuthority(cmd.ErrOrStderr(), os.Args, authorityFiles(args))
 			// etcd's gateway and grpc-proxy subcommands read os.Args, not the argument.
 			os.Args = append([]string{"etcd"}, args...)
 			etcdmain.Main(os.Args)
+			return nil
 		},
 	}
+}
+
+// etcdFlag returns the value of one of etcd's flags, or of its variable.
+func etcdFlag(args []string, flag string) string {
+	found := os.Getenv("ETCD_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_")))
+	for i, arg := range args {
+		switch name, value, joined := strings.Cut(arg, "="); {
+		case name != "-"+flag && name != "--"+flag:
+		case joined:
+			found = value
+		case i+1 < len(args):
+			found = args[i+1]
+		}
+	}
+	return found
 }
 
 // authorityFiles returns the files of trusted authorities that etcd's
 // arguments or variables name.
 func authorityFiles(args []string) (paths []string) {
 	for _, flag := range []string{"trusted-ca-file", "peer-trusted-ca-file"} {
-		path := os.Getenv("ETCD_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_")))
-		for i, arg := range args {
-			switch name, value, joined := strings.Cut(arg, "="); {
-			case name != "-"+flag && name != "--"+flag:
-			case joined:
-				path = value
-			case i+1 < len(args):
-				path = args[i+1]
-			}
-		}
-		if path != "" {
+		if path := etcdFlag(args, flag); path != "" {
 			paths = append(paths, path)
 		}
 	}

@@ -54,7 +54,7 @@ func (b *ban) detail(job string) string {
 // It refuses the last holder of any part of the job's state. It uses only the
 // fields of cfg that name the job and lead to etcd.
 func Evict(ctx context.Context, cfg Config, name, reason string) error {
-	return cfg.visit(ctx, func(st store.Store) error {
+	return cfg.visit(func(st store.Store) error {
 		return cfg.impose(ctx, st, reason, func(s *jobState) (Member, error) { return s.find(cfg.Job, name) })
 	})
 }

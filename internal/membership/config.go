@@ -109,11 +109,11 @@ func (c *Config) resolve() error {
 	return cmp.Or(c.resolveJob(), checkName("rank's name (RANKMESH_NAME)", c.Self.Name))
 }
 
-func (c *Config) dial(ctx context.Context) (store.Store, error) {
+func (c *Config) dial() (store.Store, error) {
 	if c.Memory != nil {
 		return c.Memory.store.Client(c.Self.Name), nil
 	}
-	return store.Dial(ctx, store.Access{Endpoints: c.Endpoints, Credentials: c.Credentials, User: c.User, Password: c.Password})
+	return store.Dial(store.Access{Endpoints: c.Endpoints, Credentials: c.Credentials, User: c.User, Password: c.Password, Logger: c.Logger})
 }
 
 // storeError says which store failed.

@@ -32,7 +32,7 @@ func Describe(ctx context.Context, cfg Config) (*Snapshot, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	var state *jobState
-	if err := cfg.visit(ctx, func(st store.Store) (err error) {
+	if err := cfg.visit(func(st store.Store) (err error) {
 		state, err = cfg.read(ctx, st)
 		return err
 	}); err != nil {
@@ -54,12 +54,12 @@ func Describe(ctx context.Context, cfg Config) (*Snapshot, error) {
 }
 
 // visit runs f on a connection of its own, for a caller that is no member.
-func (c *Config) visit(ctx context.Context, f func(store.Store) error) error {
+func (c *Config) visit(f func(store.Store) error) error {
 	if err := c.resolveJob(); err != nil {
 		return err
 	}
 	c.Self = Member{}
-	st, err := c.dial(ctx)
+	st, err := c.dial()
 	if err == nil {
 		defer st.Close()
 		err = f(st)

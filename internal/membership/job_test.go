@@ -260,7 +260,7 @@ func (j *job) waitsFor(text string) {
 
 func (j *job) store() store.Store {
 	j.Helper()
-	s, err := j.base.dial(j.ctx)
+	s, err := j.base.dial()
 	if err != nil {
 		j.Fatal(err)
 	}

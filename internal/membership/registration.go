@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
@@ -16,6 +17,10 @@ type registration struct {
 	own      entry
 	lease    int64 // 0 if there is none
 	revision int64
+	written  int64 // the revision of its latest write, under any lease
+	// doubtful is set when a renewal has failed. etcd may then have been
+	// restored from a backup, with an older form of the entry.
+	doubtful atomic.Bool
 }
 
 // locked runs f under the registration's lock and a deadline.
@@ -127,6 +132,7 @@ func (c *connection) write(ctx context.Context) (store.KV, error) {
 			return kv, nil
 		}
 		if c.revision = kv.Revision; ok {
+			c.written = kv.Revision
 			return store.KV{}, nil
 		}
 	}
@@ -138,11 +144,16 @@ func (c *connection) rewrite(ctx context.Context) error {
 		return err
 	}
 	holder, err := c.write(ctx)
-	if holder.Revision != 0 {
+	switch {
+	case holder.Revision == 0:
+		return err
+	case holder.Revision < c.written:
+		err = fault.New(ErrWiped, "etcd has gone back to a time before rank %q joined job %q: restart the job's ranks", c.own.Name, c.cfg.Job)
+	default:
 		err = &fault.Error{Class: fault.ErrEvicted, Rank: -1, Name: c.own.Name, Detail: fmt.Sprintf(
 			"another process has taken the name %q in job %q while this one did not answer: exit", c.own.Name, c.cfg.Job)}
-		c.setLeaseErr(err)
 	}
+	c.setLeaseErr(err)
 	return err
 }
 
@@ -205,6 +216,8 @@ func (c *connection) keepAlive() {
 		if err = c.renew(max(interval, time.Second)); errors.Is(err, store.ErrNoLease) {
 			c.cfg.Logger.Warn("the lease in etcd ran out; registering again", "job", c.cfg.Job)
 			lost = true
+		} else if err != nil {
+			c.doubtful.Store(true)
 		}
 		if lost {
 			err = c.refresh(c.life)

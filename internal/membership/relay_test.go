@@ -61,3 +61,10 @@ func (r *relay) connect(in net.Conn) {
 		}()
 	}
 }
+
+// redirect sends new connections to target, and keeps the present ones.
+func (r *relay) redirect(target string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.target = target
+}

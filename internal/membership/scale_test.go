@@ -8,29 +8,35 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/rankmesh/rankmesh/internal/etcdembed"
 )
 
 // etcdLoad reads etcd's own counters. Renewals of leases are left out, since
 // they go on at a fixed rate for each member.
 func etcdLoad(t *testing.T) (requests, events float64) {
-	families, err := prometheus.DefaultGatherer.Gather()
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, f := range families {
-		for _, m := range f.GetMetric() {
-			switch {
-			case f.GetName() == "grpc_server_started_total" && !strings.Contains(m.String(), "LeaseKeepAlive"):
-				requests += m.GetCounter().GetValue()
-			case f.GetName() == "etcd_debugging_mvcc_events_total":
-				events += m.GetCounter().GetValue()
+	const started = "grpc_server_started_total"
+	return etcdCount(t, started, "") - etcdCount(t, started, "LeaseKeepAlive"), etcdCount(t, "etcd_debugging_mvcc_events_total", "")
+}
+
+func TestManyRanksFormOnAnEtcdWithPasswords(t *testing.T) {
+	const n = 128
+	j := newJob(t, n, n, startEtcd(t, etcdembed.Options{}).Endpoint())
+	j.requirePassword()
+	j.base.FailureTimeout = 5 * time.Second
+	names, calls := make([]string, n), make([]*call, n)
+	for i := range n {
+		names[i] = fmt.Sprint("rank-", i)
+		cfg := j.config(names[i])
+		calls[i] = background(func() (*Epoch, error) {
+			s, err := Open(j.ctx, cfg)
+			if err != nil {
+				return nil, err
 			}
-		}
+			t.Cleanup((&process{s, j, cfg.Self}).leave)
+			return s.Join(j.ctx)
+		})
 	}
-	return requests, events
+	j.agree(1, strings.Join(names, " "), calls...)
 }
 
 func TestLoadOnEtcdIsLinear(t *testing.T) {

@@ -30,11 +30,13 @@ func Open(ctx context.Context, cfg Config) (*Session, error) {
 	if err := cfg.resolve(); err != nil {
 		return nil, err
 	}
-	s := &Session{turn: make(chan struct{}, 1), changed: make(chan struct{}, 1)}
+	st, err := cfg.dial()
+	if err != nil {
+		return nil, fault.Invalid("%v", cfg.storeError(err))
+	}
+	s := &Session{conn: newConnection(&cfg, st), turn: make(chan struct{}, 1), changed: make(chan struct{}, 1)}
 	if err := s.connect(ctx, &cfg); err != nil {
-		if s.conn != nil {
-			_ = s.conn.close(nil) // a lease that stays runs out by itself
-		}
+		_ = s.conn.close(nil) // a lease that stays runs out by itself
 		return nil, err
 	}
 	s.agent.cfg, s.agent.env = &cfg, s.conn
@@ -51,21 +53,9 @@ func Open(ctx context.Context, cfg Config) (*Session, error) {
 }
 
 func (s *Session) connect(ctx context.Context, cfg *Config) error {
-	attempt := func() error {
-		if s.conn == nil {
-			call, cancel := context.WithTimeout(ctx, callTimeout)
-			defer cancel()
-			st, err := cfg.dial(call)
-			if err != nil {
-				return err
-			}
-			s.conn = newConnection(cfg, st)
-		}
-		return s.conn.claim(ctx)
-	}
 	var logged time.Time
 	for {
-		err := cfg.explain(attempt())
+		err := cfg.explain(s.conn.claim(ctx))
 		if err == nil || isFinal(err) {
 			return err
 		}

@@ -85,10 +85,15 @@ func (s *Session) monitor() {
 			return
 		}
 		pause := time.Hour
-		if holding := a.holding.Load(); err == nil && (holding != stored && c.refresh(c.life) != nil || !s.markStateful(h.record, holding)) {
-			pause = retryPause
-		} else if err == nil {
-			stored = holding
+		if holding := a.holding.Load(); err == nil {
+			if c.doubtful.Swap(false) || holding != stored {
+				if stored = holding; c.refresh(c.life) != nil {
+					c.doubtful.Store(true)
+				}
+			}
+			if !s.markStateful(h.record, holding) || c.doubtful.Load() {
+				pause = retryPause
+			}
 		}
 		if !a.proven.Load() && !a.done.Load() && s.reportsState.Load() {
 			pause = retryPause * time.Duration(max(1, a.cfg.Size/16))

@@ -4,90 +4,31 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
+	"io"
+	"math"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/status"
 )
 
-// Access says how to reach etcd.
-type Access struct {
-	Endpoints      []string
-	Credentials    credentials.TransportCredentials
-	User, Password string
-}
-
 type etcd struct {
-	client *clientv3.Client
-	cancel context.CancelFunc
-	// reason is gRPC's account of the last failure. The etcd client reduces
-	// it to "context deadline exceeded".
-	reason atomic.Pointer[string]
+	client
+	renewals *renewalStream // nil until needed, and after a failure
 }
 
-// Dial returns a store on etcd. It touches the network only to log in.
-func Dial(ctx context.Context, a Access) (Store, error) {
-	life, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	e := &etcd{cancel: cancel}
-	options := []grpc.DialOption{
-		grpc.WithNoProxy(),
-		grpc.WithChainUnaryInterceptor(e.noteReason),
-		// gRPC's own back-off would outlast a lease.
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
-			MinConnectTimeout: 5 * time.Second,
-		}),
+// Dial returns a store on etcd. It does not wait for a connection.
+func Dial(a Access) (Store, error) {
+	e := &etcd{client: client{access: a}}
+	e.life, e.cancel = context.WithCancel(context.Background())
+	var err error
+	if e.conn, err = e.dial(); err != nil {
+		e.cancel()
+		return nil, err
 	}
-	if a.Credentials != nil {
-		options = append(options, grpc.WithTransportCredentials(a.Credentials))
-	}
-	stop := context.AfterFunc(ctx, cancel)
-	client, err := clientv3.New(clientv3.Config{
-		Context: life, Endpoints: a.Endpoints, Username: a.User, Password: a.Password,
-		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: 5 * time.Second,
-		DialOptions: options, Logger: zap.NewNop(),
-	})
-	if !stop() && err == nil {
-		err = errors.Join(ctx.Err(), client.Close())
-	}
-	if err != nil {
-		cancel()
-		return nil, e.explain(err)
-	}
-	e.client = client
 	return e, nil
-}
-
-func (e *etcd) noteReason(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	err := invoke(ctx, method, req, reply, cc, opts...)
-	if err == nil {
-		e.reason.Store(nil)
-	} else if reason := status.Convert(err).Message(); ctx.Err() == nil || reason != ctx.Err().Error() {
-		e.reason.Store(&reason)
-	}
-	return err
-}
-
-func (e *etcd) explain(err error) error {
-	switch {
-	case errors.Is(err, rpctypes.ErrLeaseNotFound):
-		return ErrNoLease
-	case errors.Is(err, rpctypes.ErrAuthFailed), errors.Is(err, rpctypes.ErrPermissionDenied), errors.Is(err, rpctypes.ErrUserEmpty):
-		return fmt.Errorf("%w: %w", ErrDenied, err)
-	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled):
-		if reason := e.reason.Load(); reason != nil {
-			return errors.New(*reason)
-		}
-		return errors.New("no answer")
-	}
-	return err
 }
 
 func fromEtcd(kv *mvccpb.KeyValue) KV {
@@ -95,9 +36,13 @@ func fromEtcd(kv *mvccpb.KeyValue) KV {
 }
 
 func (e *etcd) List(ctx context.Context, prefix string) ([]KV, int64, error) {
-	r, err := e.client.Get(ctx, prefix, clientv3.WithPrefix())
-	if err != nil {
-		return nil, 0, e.explain(err)
+	var r *pb.RangeResponse
+	if err := e.call(ctx, true, func(ctx context.Context, conn *clientv3.Client) (*pb.ResponseHeader, error) {
+		response, err := conn.Get(ctx, prefix, clientv3.WithPrefix())
+		r = (*pb.RangeResponse)(response)
+		return r.GetHeader(), err
+	}); err != nil {
+		return nil, 0, err
 	}
 	kvs := make([]KV, len(r.Kvs))
 	for i, kv := range r.Kvs {
@@ -106,13 +51,32 @@ func (e *etcd) List(ctx context.Context, prefix string) ([]KV, int64, error) {
 	return kvs, r.Header.Revision, nil
 }
 
+// exchange sends a message on a stream and returns the answer.
+func exchange[Req, Res any](stream grpc.BidiStreamingClient[Req, Res], request *Req) (*Res, error) {
+	if err := stream.Send(request); err != nil && !errors.Is(err, io.EOF) { // after EOF, Recv has the cause
+		return nil, err
+	}
+	return stream.Recv()
+}
+
+// Watch ends with its connection. etcd's own client would resume it, and then
+// wait for ever if etcd had meanwhile gone back to an earlier revision.
 func (e *etcd) Watch(ctx context.Context, prefix string, after int64, changed func([]KV)) error {
-	// A stream of its own, because an old one keeps an expired login token.
-	w := clientv3.NewWatcher(e.client)
-	defer func() { _ = w.Close() }() // it only repeats why the watch ended
-	for r := range w.Watch(clientv3.WithRequireLeader(ctx), prefix, clientv3.WithPrefix(), clientv3.WithRev(after+1)) {
-		if err := r.Err(); err != nil {
-			return e.explain(err)
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	create := &pb.WatchCreateRequest{Key: []byte(prefix), RangeEnd: []byte(clientv3.GetPrefixRangeEnd(prefix)), StartRevision: after + 1}
+	var stream pb.Watch_WatchClient
+	var r *pb.WatchResponse
+	err := e.call(ctx, false, func(ctx context.Context, conn *clientv3.Client) (_ *pb.ResponseHeader, err error) {
+		if stream, err = pb.NewWatchClient(conn.ActiveConnection()).Watch(ctx, grpc.MaxCallRecvMsgSize(math.MaxInt32)); err != nil {
+			return nil, err
+		}
+		r, err = exchange(stream, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
+		return r.GetHeader(), err
+	})
+	for ; err == nil; r, err = stream.Recv() {
+		if r.Canceled {
+			return fmt.Errorf("the watch ended (%q, compacted at %d)", r.CancelReason, r.CompactRevision)
 		}
 		kvs := make([]KV, len(r.Events))
 		for i, event := range r.Events {
@@ -122,7 +86,7 @@ func (e *etcd) Watch(ctx context.Context, prefix string, after int64, changed fu
 		}
 		changed(kvs)
 	}
-	return errors.New("the watch ended")
+	return err
 }
 
 func (e *etcd) Commit(ctx context.Context, t Txn) (bool, KV, error) {
@@ -143,9 +107,13 @@ func (e *etcd) Commit(ctx context.Context, t Txn) (bool, KV, error) {
 		}
 	}
 	read := clientv3.OpGet(t.Read)
-	r, err := e.client.Txn(ctx).If(conds...).Then(append(ops, read)...).Else(read).Commit()
-	if err != nil {
-		return false, KV{}, e.explain(err)
+	var r *pb.TxnResponse
+	if err := e.call(ctx, false, func(ctx context.Context, conn *clientv3.Client) (*pb.ResponseHeader, error) {
+		response, err := conn.Txn(ctx).If(conds...).Then(append(ops, read)...).Else(read).Commit()
+		r = (*pb.TxnResponse)(response)
+		return r.GetHeader(), err
+	}); err != nil {
+		return false, KV{}, err
 	}
 	if kvs := r.Responses[len(r.Responses)-1].GetResponseRange().GetKvs(); len(kvs) > 0 {
 		return r.Succeeded, fromEtcd(kvs[0]), nil
@@ -153,29 +121,61 @@ func (e *etcd) Commit(ctx context.Context, t Txn) (bool, KV, error) {
 	return r.Succeeded, KV{Key: t.Read}, nil
 }
 
-func (e *etcd) Grant(ctx context.Context, ttl time.Duration) (int64, error) {
-	r, err := e.client.Grant(ctx, int64((ttl+time.Second-1)/time.Second))
-	if err != nil {
-		return 0, e.explain(err)
-	}
-	return int64(r.ID), nil
+func (e *etcd) Grant(ctx context.Context, ttl time.Duration) (lease int64, err error) {
+	err = e.call(ctx, true, func(ctx context.Context, conn *clientv3.Client) (*pb.ResponseHeader, error) {
+		r, err := conn.Grant(ctx, int64((ttl+time.Second-1)/time.Second))
+		if err != nil {
+			return nil, err
+		}
+		lease = int64(r.ID)
+		return r.ResponseHeader, nil
+	})
+	return lease, err
 }
 
-// Renew opens a stream each time, so that it never sits on a dead member.
+type renewalStream struct {
+	pb.Lease_LeaseKeepAliveClient
+	cancel context.CancelFunc
+}
+
+// Renew keeps its stream until that fails, or is too slow for ctx.
 func (e *etcd) Renew(ctx context.Context, lease int64) error {
-	_, err := e.client.KeepAliveOnce(ctx, clientv3.LeaseID(lease))
-	return e.explain(err)
+	var r *pb.LeaseKeepAliveResponse
+	err := e.call(ctx, false, func(ctx context.Context, conn *clientv3.Client) (_ *pb.ResponseHeader, err error) {
+		s, life := e.renewals, context.WithoutCancel(ctx)
+		if s == nil {
+			s = new(renewalStream)
+			life, s.cancel = context.WithCancel(life)
+		}
+		stop := context.AfterFunc(ctx, s.cancel)
+		if r = nil; e.renewals == nil {
+			s.Lease_LeaseKeepAliveClient, err = pb.NewLeaseClient(conn.ActiveConnection()).LeaseKeepAlive(life)
+		}
+		if err == nil {
+			r, err = exchange(s.Lease_LeaseKeepAliveClient, &pb.LeaseKeepAliveRequest{ID: lease})
+		}
+		if e.renewals = s; !stop() || err != nil || r.GetHeader().GetClusterId() != e.cluster.Load() {
+			s.cancel()
+			e.renewals = nil
+		}
+		if err != nil && ctx.Err() != nil {
+			err = ctx.Err()
+		}
+		return r.GetHeader(), err
+	})
+	if err == nil && r.TTL <= 0 {
+		return ErrNoLease
+	}
+	return err
 }
 
 func (e *etcd) Revoke(ctx context.Context, lease int64) error {
-	_, err := e.client.Revoke(ctx, clientv3.LeaseID(lease))
-	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+	err := e.call(ctx, true, func(ctx context.Context, conn *clientv3.Client) (*pb.ResponseHeader, error) {
+		r, err := conn.Revoke(ctx, clientv3.LeaseID(lease))
+		return (*pb.LeaseRevokeResponse)(r).GetHeader(), err
+	})
+	if errors.Is(err, ErrNoLease) {
 		return nil
 	}
-	return e.explain(err)
-}
-
-func (e *etcd) Close() {
-	_ = e.client.Close() // it reports its own cancellation
-	e.cancel()
+	return err
 }

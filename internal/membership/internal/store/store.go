@@ -57,6 +57,7 @@ type Store interface {
 	// Commit reports whether the conditions held, and what it read afterwards.
 	Commit(ctx context.Context, t Txn) (bool, KV, error)
 	Grant(ctx context.Context, ttl time.Duration) (lease int64, err error)
+	// Renew is for one goroutine at a time.
 	Renew(ctx context.Context, lease int64) error
 	// Revoke deletes a lease and its keys. An unknown lease is no error.
 	Revoke(ctx context.Context, lease int64) error

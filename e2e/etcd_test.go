@@ -1,0 +1,77 @@
+//go:build linux
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/rankmesh/rankmesh/internal/testing/testbed"
+)
+
+func TestEtcdMemberRejoinsWithoutItsVolume(t *testing.T) {
+	t.Parallel()
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	defer cancel()
+	check := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	// No other test listens on this address, so its free ports stay free.
+	var urls []string
+	for range 6 {
+		l, err := net.Listen("tcp", "127.0.0.77:0")
+		check(err)
+		urls = append(urls, "http://"+l.Addr().String())
+		check(l.Close())
+	}
+	clients, peers, dir := urls[:3], urls[3:], t.TempDir()
+	start := func(i int) *testbed.Process {
+		name := fmt.Sprint("m", i)
+		p, err := testbed.Start(name, []string{
+			"RANKMESH_ETCD=" + strings.Join(clients, ","), fmt.Sprintf("ETCD_INITIAL_CLUSTER=m0=%s,m1=%s,m2=%s", peers[0], peers[1], peers[2]),
+		}, programs.Path(testbed.Rankmesh), "etcd", "--rejoin", "--name", name, "--data-dir", dir+"/"+name, "--unsafe-no-fsync",
+			"--listen-client-urls", clients[i], "--advertise-client-urls", clients[i],
+			"--listen-peer-urls", peers[i], "--initial-advertise-peer-urls", peers[i])
+		check(err)
+		t.Cleanup(p.Kill)
+		return p
+	}
+	serve := func(p *testbed.Process) *testbed.Process {
+		_, err := p.Await(ctx, "serving client traffic")
+		check(err)
+		return p
+	}
+	members := []*testbed.Process{start(0), start(1), start(2)}
+	serve(members[2])
+	client, err := clientv3.New(clientv3.Config{Endpoints: clients[2:], Logger: zap.NewNop()})
+	check(err)
+	defer client.Close()
+	_, err = client.Put(ctx, "key", "kept")
+	check(err)
+
+	members[2].Kill()
+	check(os.RemoveAll(dir + "/m2"))
+	serve(start(2)).Kill()
+	if again := serve(start(2)); strings.Contains(again.Output(), "rankmesh:") {
+		t.Errorf("a member with data rejoined:\n%s", again.Output())
+	}
+
+	// It counts towards the quorum, and has the data.
+	members[0].Kill()
+	r, err := client.Get(ctx, "key")
+	check(err)
+	if len(r.Kvs) != 1 || string(r.Kvs[0].Value) != "kept" {
+		t.Errorf("the member has %v", r.Kvs)
+	}
+}

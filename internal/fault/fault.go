@@ -52,6 +52,13 @@ func (e *Error) Error() string {
 // Unwrap returns the class.
 func (e *Error) Unwrap() error { return e.Class }
 
+// A SessionLostError is an eviction whose only cause is that a program has lost
+// its own served rank. The program's state is as sound as it was.
+type SessionLostError struct{ Eviction *Error }
+
+func (e SessionLostError) Error() string { return e.Eviction.Error() }
+func (e SessionLostError) Unwrap() error { return e.Eviction }
+
 // New returns an error of the given class that blames no rank.
 func New(class error, format string, args ...any) *Error {
 	return &Error{Class: class, Rank: -1, Detail: fmt.Sprintf(format, args...)}

@@ -99,6 +99,32 @@ func TestStoppingTheRankReachesItsDriverAndTheOthers(t *testing.T) {
 	})
 }
 
+// The receive is in flight when the rank stops, and must not get ErrClosed, on
+// which a program ends.
+func TestADriverOutlastsTheRestartOfItsRank(t *testing.T) {
+	j := servicetest.Start(t, 2, 2)
+	driveAll(j, 2, func(ctx context.Context, c *client.Comm) error {
+		receive := client.IRecv(ctx, c, []byte{0}, 1-c.Rank(), 0)
+		err := count(ctx, c, 2)
+		if c.Rank() == 0 {
+			err = errors.Join(err, j.Restart(0))
+		}
+		return errors.Join(err, blames(receive.Wait(), client.ErrPeerLost, 0), reformTo(ctx, c, 2))
+	})
+}
+
+func TestADriverWaitsUntilItsRankHasNoticedTheLostSession(t *testing.T) {
+	j := servicetest.New(t, service.Config{Rank: server.Config{Size: 1, FailureTimeout: 2 * time.Second}})
+	relay := newRelay(t, j.Serve())
+	j.Each(1, func(ctx context.Context, _ int) error {
+		return drive(ctx, relay.Addr().String(), func(ctx context.Context, c *client.Comm) error {
+			relay.silence()
+			relay.conns[0].Close() // only the driver's side
+			return errors.Join(blames(count(ctx, c, 1), client.ErrPeerLost, 0), reformTo(ctx, c, 1))
+		})
+	})
+}
+
 func TestADriverThatGivesUpWaitingLeavesTheRankUsable(t *testing.T) {
 	j := servicetest.New(t, service.Config{Rank: server.Config{Size: 2}})
 	ctx, cancel := context.WithTimeout(j.Ctx, 100*time.Millisecond)

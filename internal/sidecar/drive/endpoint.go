@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
@@ -28,9 +29,9 @@ import (
 // DefaultPort is a served rank's usual port.
 const DefaultPort = "7400"
 
-// maxWait is how long a driver waits for its rank to listen, since the two are
+// MaxWait is how long a driver waits for its rank to listen, since the two are
 // often started together.
-const maxWait = 30 * time.Second
+const MaxWait = 30 * time.Second
 
 // An Endpoint says how to reach a served rank.
 type Endpoint struct {
@@ -52,6 +53,11 @@ func ParseTarget(target string) (Endpoint, error) {
 	return Endpoint{Network: "tcp", Address: net.JoinHostPort(cmp.Or(host, "localhost"), cmp.Or(port, DefaultPort))}, err
 }
 
+// A BusyError says that the rank has another session.
+type BusyError struct{ error }
+
+func (e BusyError) Unwrap() error { return e.error }
+
 // Open connects, and starts a session. ctx bounds only that.
 func (e Endpoint) Open(ctx context.Context, log *slog.Logger) (*Session, error) {
 	var refusal atomic.Pointer[error]
@@ -62,7 +68,7 @@ func (e Endpoint) Open(ctx context.Context, log *slog.Logger) (*Session, error) 
 			conn, err := e.connect(ctx, &refusal)
 			return offer.attachTo(conn), err
 		}),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: maxWait}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: MaxWait}),
 		grpc.WithTransportCredentials(cmp.Or(e.Credentials, insecure.NewCredentials())),
 		grpc.WithChainStreamInterceptor(e.authorize),
 		grpc.WithStaticStreamWindowSize(4<<20), grpc.WithStaticConnWindowSize(1<<28),
@@ -80,6 +86,8 @@ func (e Endpoint) Open(ctx context.Context, log *slog.Logger) (*Session, error) 
 
 	cause := status.Convert(err)
 	switch code := cause.Code(); {
+	case FailureOf(err).GetReason() == pb.Failure_REASON_BUSY:
+		return nil, BusyError{Error(ctx, FailureOf(err))}
 	case FailureOf(err) != nil:
 		return nil, Error(ctx, FailureOf(err))
 	case ctx.Err() != nil && refusal.Load() != nil:

@@ -22,7 +22,8 @@ type Config struct {
 	Logger   *slog.Logger
 	Debug    bool
 
-	_ struct{}
+	// hadState says that an earlier session ended while the program held a job's state.
+	hadState bool
 }
 
 // A driver is one session with a served rank, through all its epochs.
@@ -34,6 +35,7 @@ type driver struct {
 	life      context.Context // ends when the latest world is closed
 	stop      context.CancelFunc
 	closeOnce sync.Once
+	hasState  atomic.Bool // the program has said so at some time
 	evicted   atomic.Bool // the program has been told that the session is lost
 }
 
@@ -43,6 +45,10 @@ func Attach(ctx context.Context, config Config) (backend.Comm, error) {
 	if err != nil {
 		return nil, err
 	}
+	return attach(ctx, config, session)
+}
+
+func attach(ctx context.Context, config Config, session *drive.Session) (_ backend.Comm, err error) {
 	v := &driver{config: config, session: session}
 	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Attach_{Attach: &pb.DriveRequest_Attach{ReportsState: true}}}}
 	var world *comm
@@ -73,6 +79,9 @@ func (r *comm) Reform(ctx context.Context, progress membership.Progress) (backen
 	if r.world.Load() == r && !r.session.Flush(ctx, 0, true) {
 		return nil, fault.New(ctx.Err(), "Reform was waiting for a call in progress")
 	}
+	if progress.HasState {
+		r.hasState.Store(true)
+	}
 	var world *comm
 	err := r.do(ctx, c)
 	switch {
@@ -98,26 +107,13 @@ func (r *comm) sessionLost() bool {
 // eviction says that the job has gone on without this driver's state.
 func (r *comm) eviction() error {
 	err := r.session.Lost()
-	err.Class, err.Detail = fault.ErrEvicted, err.Detail+"; call Reform again to return as a newcomer"
+	err.Class = fault.ErrEvicted
 	if r.session.Evicted() {
 		err.Detail = "this program's served rank was evicted by name; this process cannot rejoin, but a new one can"
+		return err
 	}
-	return err
-}
-
-func (r *comm) redial(ctx context.Context) (backend.Comm, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(r.life, cancel)()
-	r.session.Close()
-	world, err := Attach(ctx, r.config)
-	if e, ok := errors.AsType[*fault.Error](err); ok && (errors.Is(err, fault.ErrPeerLost) || r.life.Err() != nil) {
-		return nil, fault.New(fault.ErrClosed, "%s", e.Detail) // callers would loop on fault.ErrPeerLost
-	}
-	if err == nil {
-		r.world.Store(nil)
-	}
-	return world, err
+	err.Detail += "; call Reform again to return as a newcomer"
+	return fault.SessionLostError{Eviction: err}
 }
 
 func (r *comm) Finish(ctx context.Context, progress membership.Progress) error {

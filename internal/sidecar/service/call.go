@@ -2,6 +2,7 @@ package service
 
 import (
 	"context"
+	"errors"
 
 	"google.golang.org/grpc/mem"
 
@@ -118,7 +119,11 @@ func (n *session) launch(c *call) (work func()) {
 		defer n.replying.Done()
 		err := wait()
 		n.running.Done()
-		n.answer(c, err)
+		// A driver would take these for the end of its own work. The end of the
+		// stream tells it instead that it has lost its rank.
+		if n.life.Err() == nil || !errors.Is(err, fault.ErrClosed) && !errors.Is(err, context.Canceled) {
+			n.answer(c, err)
+		}
 	}
 	if c.inline {
 		return work

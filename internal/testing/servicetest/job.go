@@ -74,14 +74,35 @@ func (j *Job) Config(i int) service.Config {
 // Serve starts the next rank, and returns its address.
 func (j *Job) Serve() string {
 	j.t.Helper()
-	cfg := j.Config(len(j.Ranks))
-	cfg.Rank.Socket = cmp.Or(cfg.Rank.Socket, j.Socket(len(j.Ranks)))
-	s, err := service.Start(j.Ctx, cfg)
+	s, err := j.start(len(j.Ranks))
 	if err != nil {
 		j.t.Fatal(err)
 	}
 	j.Ranks = append(j.Ranks, s)
 	return s.Addr().String()
+}
+
+func (j *Job) start(i int) (*service.Service, error) {
+	cfg := j.Config(i)
+	cfg.Rank.Socket = cmp.Or(cfg.Rank.Socket, j.Socket(i))
+	return service.Start(j.Ctx, cfg)
+}
+
+// Restart stops the given ranks at once, and starts others with their names and sockets.
+func (j *Job) Restart(ranks ...int) error {
+	var closing sync.WaitGroup
+	for _, i := range ranks {
+		closing.Go(func() { _ = j.Ranks[i].Close() }) // it reports a call that it cut short
+	}
+	closing.Wait()
+	for _, i := range ranks {
+		s, err := j.start(i)
+		if err != nil {
+			return err
+		}
+		j.Ranks[i] = s
+	}
+	return nil
 }
 
 // Addr returns the address of the i-th rank that was started.

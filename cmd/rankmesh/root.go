@@ -22,6 +22,7 @@ func newRootCommand() *cobra.Command {
 		newEtcdCommand(),
 		newBenchCommand(),
 		newStatusCommand(),
+		newTraceCommand(),
 		newEvictCommand(),
 		newAlgosCommand(),
 		newExplainCommand(),

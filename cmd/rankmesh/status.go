@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"golang.org/x/term"
 	"google.golang.org/grpc/credentials/insecure"
 
@@ -30,14 +31,28 @@ type statusFlags struct {
 	json, watch       bool
 	expect            int
 	within            string
+
+	events        int // see survey.Client
+	measureClocks bool
+}
+
+// statusEvents is how many of each rank's calls tell communicating from waiting.
+const statusEvents = 256
+
+// addJobFlags adds the flags that find a job.
+func (f *statusFlags) addJobFlags(flags *pflag.FlagSet, timeout string) {
+	flags.StringVar(&f.job, "job", "", "the job (default $RANKMESH_JOB)")
+	flags.StringVar(&f.etcd, "etcd", "", "etcd's endpoints (default $RANKMESH_ETCD)")
+	flags.StringVar(&f.prefix, "prefix", "", "the key prefix in etcd (default $RANKMESH_PREFIX)")
+	flags.StringVar(&f.timeout, "timeout", timeout, "how long to wait for etcd, and for each rank")
 }
 
 func newStatusCommand() *cobra.Command {
-	var f statusFlags
+	f := statusFlags{events: statusEvents}
 	cmd := &cobra.Command{
 		Use:   "status [ADDRESS]",
-		Short: "Show every rank of a job, and why it is stuck",
-		Long: `Show every rank of a job, and say in a sentence what holds it up, if anything.
+		Short: "Show every rank of a job, and why it is slow or stuck",
+		Long: `Show every rank of a job, and say in a sentence what holds it up or slows it down.
 
 The job is found through etcd, or through the rank at ADDRESS (host:port or
 unix:path). The RANKMESH_* variables give the defaults and the credentials, so
@@ -67,10 +82,7 @@ that beside a rank it needs no arguments.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&f.job, "job", "", "the job (default $RANKMESH_JOB)")
-	flags.StringVar(&f.etcd, "etcd", "", "etcd's endpoints (default $RANKMESH_ETCD)")
-	flags.StringVar(&f.prefix, "prefix", "", "the key prefix in etcd (default $RANKMESH_PREFIX)")
-	flags.StringVar(&f.timeout, "timeout", "3s", "how long to wait for etcd, and for each rank")
+	f.addJobFlags(flags, "3s")
 	flags.BoolVar(&f.json, "json", false, "print JSON; with --watch, one object a line")
 	flags.BoolVarP(&f.watch, "watch", "w", false, "repeat until interrupted")
 	flags.StringVar(&f.interval, "interval", "2s", "the pause between rounds of --watch or --expect")
@@ -128,7 +140,7 @@ func (f *statusFlags) client(r *settings.Reader) (survey.Client, error) {
 	if err != nil {
 		return survey.Client{}, err
 	}
-	s := survey.Client{Credentials: insecure.NewCredentials(), Timeout: timeout}
+	s := survey.Client{Credentials: insecure.NewCredentials(), Timeout: timeout, Events: f.events, MeasureClocks: f.measureClocks}
 	if source := r.TLS(new(certs.Files), "TLS"); source != nil {
 		s.Credentials = source.Peer()
 		settings.Fill(r, &s.Token, "TOKEN_FILE", settings.Token)

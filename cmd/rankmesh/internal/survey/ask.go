@@ -27,6 +27,11 @@ type Client struct {
 	Token string
 	// Timeout is how long one rank may take.
 	Timeout time.Duration
+	// Events is how many of each rank's latest events to fetch. With 0, ranks are
+	// not asked for their records.
+	Events int
+	// MeasureClocks fills each rank's ClockOffset.
+	MeasureClocks bool
 
 	_ struct{}
 }
@@ -47,7 +52,8 @@ func (s Client) FromRank(ctx context.Context, address string) (*Report, error) {
 	for i, m := range t.GetMembers() {
 		k := Rank{Number: i, Name: m.GetName(), Node: m.GetNode(), Address: m.GetAddress()}
 		if i == int(t.GetRank()) { // its own address may lie beyond a port-forward
-			k.Status, k.Topology = first.Status, t
+			first.Number, first.Node, first.Address = i, k.Node, k.Address
+			k = first
 		}
 		r.Ranks = append(r.Ranks, k)
 	}
@@ -72,7 +78,7 @@ func (s Client) askAll(ctx context.Context, r *Report) {
 		g.Go(func() error {
 			s.ask(ctx, k)
 			if got := k.Status; got != nil && (got.GetName() != k.Name || got.GetJob() != r.Job) {
-				k.Status, k.Topology = nil, nil
+				k.Status, k.Topology, k.Record, k.NoRecord = nil, nil, nil, ""
 				k.Error = fmt.Sprintf("its address now leads to %q of job %q", got.GetName(), got.GetJob())
 			}
 			return nil
@@ -107,7 +113,9 @@ func (s Client) ask(ctx context.Context, k *Rank) {
 		k.Error, k.Inaccessible = s.explain(err, creds)
 		return
 	}
-	k.Status = reply
+	if k.Status = reply; s.Events > 0 {
+		s.askRecord(ctx, client, k)
+	}
 }
 
 // explain puts a failed call in words, and reports whether the rank is there

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/bottleneck"
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 )
 
@@ -44,7 +45,15 @@ func (r *Report) Diagnose() (sentence string, stuck bool) {
 	case running < len(members):
 		return fmt.Sprintf("%d of %d ranks are known to be running, and none of them is held up", running, len(members)), false
 	}
-	sentence = count(running, "rank is", "ranks are") + " running, and no call is held up"
+	sentence = count(running, "rank is", "ranks are") + " running, "
+	switch speed := r.speed(); speed.Kind {
+	case bottleneck.SlowRank:
+		sentence += "at the pace of " + list(speed.blamed)
+	case bottleneck.SlowLink:
+		sentence += "at the pace of a slow link"
+	default:
+		sentence += "and no call is held up"
+	}
 	if spares := r.where(func(k *Rank) bool { return k.State() == "spare" }); len(spares) > 0 {
 		sentence += "; " + count(len(spares), "spare waits", "spares wait")
 	}

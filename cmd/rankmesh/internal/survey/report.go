@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 
+	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/bottleneck"
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 )
 
@@ -36,6 +37,11 @@ type Rank struct {
 	Status   *rankmeshv1.GetStatusResponse
 	Topology *rankmeshv1.GetTopologyResponse
 	Error    string
+	// Record is nil if it was not asked for or not given, and then NoRecord may say why.
+	Record   *rankmeshv1.GetRecordResponse
+	NoRecord string
+	// ClockOffset is how far the rank's clock is ahead of ours.
+	ClockOffset time.Duration
 	// Inaccessible means that the fault is likely on our side: it refused our
 	// credentials, or lies on a network that we cannot reach.
 	Inaccessible bool
@@ -67,17 +73,18 @@ func age(call *rankmeshv1.CallView) time.Duration { return call.GetElapsed().AsD
 // MarshalJSON gives the form that docs/observability.md describes.
 func (r *Report) MarshalJSON() ([]byte, error) {
 	type rank struct {
-		Rank    int             `json:"rank"`
-		Name    string          `json:"name"`
-		Node    string          `json:"node"`
-		Address string          `json:"address"`
-		State   string          `json:"state"`
-		Error   string          `json:"error,omitempty"`
-		Status  json.RawMessage `json:"status,omitempty"`
+		Rank    int                `json:"rank"`
+		Name    string             `json:"name"`
+		Node    string             `json:"node"`
+		Address string             `json:"address"`
+		State   string             `json:"state"`
+		Error   string             `json:"error,omitempty"`
+		Shares  *bottleneck.Shares `json:"shares,omitempty"`
+		Status  json.RawMessage    `json:"status,omitempty"`
 	}
-	ranks := make([]rank, len(r.Ranks))
+	ranks, speed := make([]rank, len(r.Ranks)), r.speed()
 	for i, k := range r.Ranks {
-		ranks[i] = rank{Rank: k.Number, Name: k.Name, Node: k.Node, Address: k.Address, State: k.State(), Error: k.Error}
+		ranks[i] = rank{Rank: k.Number, Name: k.Name, Node: k.Node, Address: k.Address, State: k.State(), Error: k.Error, Shares: speed.shares(&k)}
 		if k.Status != nil {
 			var err error
 			if ranks[i].Status, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(k.Status); err != nil {
@@ -94,6 +101,7 @@ func (r *Report) MarshalJSON() ([]byte, error) {
 		Stuck     bool   `json:"stuck"`
 		Diagnosis string `json:"diagnosis"`
 		Note      string `json:"note,omitempty"`
-		Ranks     []rank `json:"ranks"`
-	}{1, r.Job, r.Epoch, r.Finished, stuck, diagnosis, r.Note, ranks})
+		speedJSON
+		Ranks []rank `json:"ranks"`
+	}{1, r.Job, r.Epoch, r.Finished, stuck, diagnosis, r.Note, speed.json(), ranks})
 }

@@ -7,17 +7,20 @@ import (
 	"strings"
 	"text/tabwriter"
 	"time"
+
+	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/bottleneck"
 )
 
 // Table shows the report to a person: a row per rank, and the diagnosis last.
 func (r *Report) Table() string {
 	var b strings.Builder
+	speed := r.speed()
 	fmt.Fprintf(&b, "job %s, epoch %d\n", escape(r.Job), r.Epoch)
 	if len(r.Ranks) > 0 {
 		w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
-		fmt.Fprintln(w, "RANK\tNAME\tNODE\tADDRESS\tSTATE\tCALL\tAGE\tWAITS FOR\tSENT\tMAX RTT")
+		fmt.Fprintln(w, "RANK\tNAME\tNODE\tADDRESS\tSTATE\tCALL\tAGE\tWAITS FOR\tSENT\tMAX RTT\tCOMPUTE/COMM/WAIT")
 		for i := range r.Ranks {
-			fmt.Fprintln(w, strings.Join(r.Ranks[i].row(), "\t"))
+			fmt.Fprintln(w, strings.Join(r.Ranks[i].row(speed.shares(&r.Ranks[i])), "\t"))
 		}
 		_ = w.Flush() // a Builder does not fail
 	}
@@ -29,12 +32,15 @@ func (r *Report) Table() string {
 	if r.Note != "" {
 		fmt.Fprintln(&b, escape(r.Note))
 	}
+	for _, line := range speed.lines() {
+		fmt.Fprintln(&b, line)
+	}
 	diagnosis, _ := r.Diagnose()
 	return b.String() + diagnosis + "\n"
 }
 
-func (r *Rank) row() []string {
-	var number, call, elapsed, awaited, sent, roundTrip string
+func (r *Rank) row(shares *bottleneck.Shares) []string {
+	var number, call, elapsed, awaited, sent, roundTrip, division string
 	if r.Number >= 0 {
 		number = strconv.Itoa(r.Number)
 	}
@@ -62,7 +68,10 @@ func (r *Rank) row() []string {
 	if slowest > 0 {
 		roundTrip = formatDuration(slowest)
 	}
-	cells := []string{number, r.Name, r.Node, r.Address, r.State(), call, elapsed, strings.TrimPrefix(awaited, ","), sent, roundTrip}
+	if shares != nil {
+		division = percent(shares.Computing) + "/" + percent(shares.Communicating) + "/" + percent(shares.Waiting)
+	}
+	cells := []string{number, r.Name, r.Node, r.Address, r.State(), call, elapsed, strings.TrimPrefix(awaited, ","), sent, roundTrip, division}
 	for i, cell := range cells {
 		cells[i] = cmp.Or(escape(cell), "-")
 	}

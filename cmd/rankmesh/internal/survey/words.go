@@ -97,3 +97,20 @@ func formatBytes(bytes uint64) string {
 	}
 	return fmt.Sprintf("%.1f %s", size, units[0])
 }
+
+func percent(share float64) string { return fmt.Sprintf("%.0f%%", 100*share) }
+
+// formatRate keeps three digits, and writes large numbers in full.
+func formatRate(rate float64) string {
+	if rate >= 100 {
+		return fmt.Sprintf("%.0f", rate)
+	}
+	return fmt.Sprintf("%.3g", rate)
+}
+
+func formatBitRate(bytesPerSecond float64) string {
+	if megabits := bytesPerSecond * 8e-6; megabits < 1000 {
+		return formatRate(megabits) + " Mbit/s"
+	}
+	return formatRate(bytesPerSecond*8e-9) + " Gbit/s"
+}

@@ -17,8 +17,8 @@ import (
 // maxComms bounds the communicators that a rank has open in one epoch.
 const maxComms = 1024
 
-// A bid is what each rank brings to the making of communicators.
-type bid struct {
+// splitArgs is what the ranks gather from each other to derive a communicator.
+type splitArgs struct {
 	Color, Key int64
 	Open       int64  // communicators that it has open
 	Edges      uint64 // the hashes of its edges out, less those of its edges in
@@ -27,12 +27,12 @@ type bid struct {
 // Split groups the ranks by color, in the order of their keys and then their
 // ranks. A negative color joins no group and gets nil.
 func (c *comm) Split(ctx context.Context, color, key int) (backend.Comm, error) {
-	return c.derive(ctx, "split", bid{Color: int64(color), Key: int64(key)}, nil)
+	return c.derive(ctx, "split", splitArgs{Color: int64(color), Key: int64(key)}, nil)
 }
 
 // Dup returns the same group and topology, with an order of calls of its own.
 func (c *comm) Dup(ctx context.Context) (backend.Comm, error) {
-	return c.derive(ctx, "dup", bid{}, c.topology)
+	return c.derive(ctx, "dup", splitArgs{}, c.topology)
 }
 
 // Cart lays the ranks out on a grid.
@@ -41,7 +41,7 @@ func (c *comm) Cart(ctx context.Context, dims []int, periods []bool) (backend.Co
 	if err != nil {
 		return nil, err
 	}
-	return c.derive(ctx, fmt.Sprint("cart ", grid.Dims(), grid.Periods()), bid{}, grid)
+	return c.derive(ctx, fmt.Sprint("cart ", grid.Dims(), grid.Periods()), splitArgs{}, grid)
 }
 
 // CartSub splits a grid into the slices that keep the dimensions in remain.
@@ -64,7 +64,7 @@ func (c *comm) CartSub(ctx context.Context, remain []bool) (backend.Comm, error)
 	if err != nil {
 		return nil, err
 	}
-	return c.derive(ctx, fmt.Sprint("cart_sub ", remain), bid{Color: int64(color)}, grid)
+	return c.derive(ctx, fmt.Sprint("cart_sub ", remain), splitArgs{Color: int64(color)}, grid)
 }
 
 // Graph gives each rank the neighbours that it receives from and sends to.
@@ -80,7 +80,7 @@ func (c *comm) Graph(ctx context.Context, sources, destinations []int) (backend.
 	for _, from := range sources {
 		edges -= hashOf(uint64(from), uint64(c.rank))
 	}
-	return c.derive(ctx, "graph", bid{Edges: edges}, graph)
+	return c.derive(ctx, "graph", splitArgs{Edges: edges}, graph)
 }
 
 func hashOf(values ...uint64) uint64 {
@@ -89,7 +89,7 @@ func hashOf(values ...uint64) uint64 {
 }
 
 // derive makes a child. The label holds the arguments that all must agree on.
-func (c *comm) derive(ctx context.Context, label string, mine bid, topology *colls.Topology) (backend.Comm, error) {
+func (c *comm) derive(ctx context.Context, label string, mine splitArgs, topology *colls.Topology) (backend.Comm, error) {
 	e := c.epoch
 	if len(label) > 200 {
 		label = fmt.Sprintf("%.100s… %x", label, sha256.Sum256([]byte(label)))
@@ -97,15 +97,15 @@ func (c *comm) derive(ctx context.Context, label string, mine bid, topology *col
 	e.mu.Lock()
 	mine.Open = int64(len(e.comms))
 	e.mu.Unlock()
-	bids := make([]bid, c.Size())
-	seq, err := exchangeAll(ctx, c, colls.Allgather, label, []bid{mine}, bids)
+	all := make([]splitArgs, c.Size())
+	seq, err := exchangeAll(ctx, c, colls.Allgather, label, []splitArgs{mine}, all)
 	if err != nil {
 		return nil, err
 	}
 
 	var edges uint64
 	var group []int
-	for rank, b := range bids {
+	for rank, b := range all {
 		if b.Color >= 0 && b.Open >= maxComms { // all ranks see this, so nothing breaks
 			return nil, fault.Invalid("%s has %d communicators open, which is the limit: close some", e.mesh.Who(c.members[rank]), maxComms)
 		}
@@ -114,12 +114,12 @@ func (c *comm) derive(ctx context.Context, label string, mine bid, topology *col
 		}
 	}
 	if edges != 0 {
-		return nil, c.findStrayEdge(ctx, topology)
+		return nil, c.findUnmatchedEdge(ctx, topology)
 	}
 	if mine.Color < 0 {
 		return nil, nil //nolint:nilnil // MPI_COMM_NULL
 	}
-	slices.SortStableFunc(group, func(a, b int) int { return cmp.Compare(bids[a].Key, bids[b].Key) })
+	slices.SortStableFunc(group, func(a, b int) int { return cmp.Compare(all[a].Key, all[b].Key) })
 	for i, rank := range group {
 		group[i] = c.members[rank]
 	}
@@ -134,8 +134,8 @@ func (c *comm) derive(ctx context.Context, label string, mine bid, topology *col
 	return child, nil
 }
 
-// findStrayEdge fails the epoch, naming an edge that only one of its ends lists.
-func (c *comm) findStrayEdge(ctx context.Context, graph *colls.Topology) error {
+// findUnmatchedEdge fails the epoch, naming an edge that only one of its ends lists.
+func (c *comm) findUnmatchedEdge(ctx context.Context, graph *colls.Topology) error {
 	out, in, listed := make([]int64, c.Size()), make([]int64, c.Size()), make([]int64, c.Size())
 	for _, to := range graph.Destinations() {
 		out[to]++

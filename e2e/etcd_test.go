@@ -39,8 +39,9 @@ func TestEtcdMemberRejoinsWithoutItsVolume(t *testing.T) {
 	start := func(i int) *testbed.Process {
 		name := fmt.Sprint("m", i)
 		p, err := testbed.Start(name, []string{
-			"RANKMESH_ETCD=" + strings.Join(clients, ","), fmt.Sprintf("ETCD_INITIAL_CLUSTER=m0=%s,m1=%s,m2=%s", peers[0], peers[1], peers[2]),
-		}, programs.Path(testbed.Rankmesh), "etcd", "--rejoin", "--name", name, "--data-dir", dir+"/"+name, "--unsafe-no-fsync",
+			"RANKMESH_ETCD_REJOIN=true", "RANKMESH_ETCD=" + strings.Join(clients, ","),
+			fmt.Sprintf("ETCD_INITIAL_CLUSTER=m0=%s,m1=%s,m2=%s", peers[0], peers[1], peers[2]),
+		}, programs.Path(testbed.Rankmesh), "etcd", "--name", name, "--data-dir", dir+"/"+name, "--unsafe-no-fsync",
 			"--listen-client-urls", clients[i], "--advertise-client-urls", clients[i],
 			"--listen-peer-urls", peers[i], "--initial-advertise-peer-urls", peers[i])
 		check(err)

@@ -17,7 +17,7 @@ import (
 
 func newEtcdCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "etcd [--rejoin] [etcd's flags]",
+		Use:   "etcd [etcd's flags]",
 		Short: "Run an etcd server",
 		Long: `Run etcd itself, with etcd's flags and ETCD_* variables, so that one binary or
 image is enough for a job on several hosts. Point the ranks at it with
@@ -26,8 +26,8 @@ RANKMESH_ETCD.
 etcd reads its trusted authorities only when it starts, so this command starts
 it again, in the same process, when one of those files changes.
 
-With --rejoin, a member that has no data takes its own place anew in the cluster
-at RANKMESH_ETCD, if that is running. Otherwise it starts as its flags say.`,
+With RANKMESH_ETCD_REJOIN=true, a member that has no data takes its own place
+anew in the cluster at RANKMESH_ETCD, if that is running.`,
 		Example: `  rankmesh etcd --data-dir /var/lib/etcd --auto-compaction-retention 1h \
     --listen-client-urls http://10.0.0.5:2379 --advertise-client-urls http://10.0.0.5:2379`,
 		DisableFlagParsing: true,

@@ -8,7 +8,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -21,18 +20,17 @@ import (
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
 
-// rejoin acts on --rejoin, and returns the arguments for etcd.
+// rejoin acts on RANKMESH_ETCD_REJOIN, and returns the arguments for etcd.
 func rejoin(ctx context.Context, log io.Writer, args []string) ([]string, error) {
-	i := slices.Index(args, "--rejoin")
-	if i < 0 {
-		return args, nil
-	}
-	args = slices.Concat(args[:i], args[i+1:])
-	name, dir, peerURLs := etcdFlag(args, "name"), etcdFlag(args, "data-dir"), etcdFlag(args, "initial-advertise-peer-urls")
 	var r settings.Reader
+	var wanted bool
+	if settings.Fill(&r, &wanted, "ETCD_REJOIN", settings.Bool); !wanted {
+		return args, r.Err()
+	}
+	name, dir, peerURLs := etcdFlag(args, "name"), etcdFlag(args, "data-dir"), etcdFlag(args, "initial-advertise-peer-urls")
 	var access settings.Etcd
 	if r.Etcd(&access); r.Err() == nil && (name == "" || dir == "" || peerURLs == "" || len(access.Endpoints) == 0) {
-		r.Conflict("--rejoin needs --name, --data-dir and --initial-advertise-peer-urls, and the other members' client addresses in RANKMESH_ETCD")
+		r.Conflict("RANKMESH_ETCD_REJOIN needs --name, --data-dir and --initial-advertise-peer-urls, and the other members' client addresses in RANKMESH_ETCD")
 	}
 	if err := r.Err(); err != nil {
 		return nil, usageError{err}

@@ -135,6 +135,14 @@ func TestSidecar(t *testing.T) {
 		n.step("delete a pod")
 		j.must("kubectl", "delete", "pod", j.pod(0))
 		j.trains(3, at)
+
+		n.step("delete the volume of a member of etcd")
+		j.must("kubectl", "delete", "pvc", "data-"+j.full+"-etcd-1", "--wait=false")
+		j.must("kubectl", "delete", "pod", j.full+"-etcd-1")
+		j.rolledOut("-etcd")
+		if out := j.must("kubectl", "logs", j.full+"-etcd-1"); !strings.Contains(out, "joins the running cluster") {
+			t.Errorf("the member did not rejoin:\n%s", out)
+		}
 	}
 
 	n.step("train to the end, as a Job with sidecars and an existing Secret")

@@ -127,6 +127,15 @@ spec:
               valueFrom:
                 configMapKeyRef: {name: {{ $name }}-members, key: members}
             {{- end }}
+            {{- if gt (int $etcd.replicas) 1 }}
+            - {name: RANKMESH_ETCD_REJOIN, value: "true"}
+            - {name: RANKMESH_ETCD, value: {{ include "rankmesh.etcd.endpoints" . | quote }}}
+            {{- if $etcd.tls.enabled }}
+            - {name: RANKMESH_ETCD_TLS_CA, value: /etc/rankmesh/etcd-tls/ca.crt}
+            - {name: RANKMESH_ETCD_TLS_CERT, value: /etc/rankmesh/etcd-tls/tls.crt}
+            - {name: RANKMESH_ETCD_TLS_KEY, value: /etc/rankmesh/etcd-tls/tls.key}
+            {{- end }}
+            {{- end }}
           ports:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}

@@ -186,6 +186,13 @@ podMonitor:
   enabled: false
   interval: 15s
   labels: {}
+# A PrometheusRule for this release's ranks.
+alerts:
+  enabled: false
+  labels: {}
+  stallSeconds: 600 # without a step, in one call, or with ranks missing
+  checkpointAgeSeconds: 3600
+  certificateSeconds: 604800 # before a certificate's end
 dashboard:
   enabled: false
   labels: {grafana_dashboard: "1"}

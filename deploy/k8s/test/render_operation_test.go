@@ -26,6 +26,7 @@ func TestValuesOfTheFirstChart(t *testing.T) {
 		"{program: {command: [x]}, minReplicas: 2, sidecar: {enabled: true}, checkpoint: {enabled: true}}":  `startWait: "1m"`,
 		"{program: {command: [x]}, workload: Job, podMonitor: {enabled: true}, dashboard: {enabled: true}}": "kind: Job",
 		"etcd: {image: {tag: v2}}": `image: "rankmesh:v2"`,
+		"alerts: {enabled: true}":  "for: 600s",
 	} {
 		if out, err := templateOf(dir, "demo", values); err != nil || !strings.Contains(out, want) {
 			t.Errorf("%s: got %v, %.300s; want %q", values, err, out, want)

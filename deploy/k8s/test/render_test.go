@@ -31,7 +31,7 @@ type object struct {
 		CompletionMode                                      string
 		Suspend                                             bool
 		Ports                                               []struct{ Name, AppProtocol string }
-		Template                                            json.RawMessage
+		Template, Groups                                    json.RawMessage
 		VolumeClaimTemplates                                []object
 	}
 	text string
@@ -113,7 +113,7 @@ func TestForms(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct{ values, has, lacks string }{
 		"default": {"", "StatefulSet/ Service/ ConfigMap/ Secret/-tls Secret/-etcd-tls StatefulSet/-etcd NetworkPolicy/ NetworkPolicy/-etcd PodDisruptionBudget/ PodDisruptionBudget/-etcd Pod/-test",
-			"Job/ PodMonitor/ ConfigMap/-dashboard Role/-cleanup"},
+			"Job/ PodMonitor/ PrometheusRule/ ConfigMap/-dashboard Role/-cleanup"},
 		"plaintext": {"{tls: {enabled: false}, etcd: {tls: {enabled: false}, persistence: {enabled: false}}}", "", "Secret/-tls Secret/-etcd-tls"},
 		"secrets":   {"{tls: {existingSecret: a, serverName: b}, etcd: {tls: {existingSecret: c}}}", "", "Secret/-tls Secret/-etcd-tls"},
 		"external":  {external, "Secret/-tls", "StatefulSet/-etcd Service/-etcd Secret/-etcd-tls NetworkPolicy/-etcd PodDisruptionBudget/-etcd"},

@@ -13,6 +13,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/link"
+	"github.com/rankmesh/rankmesh/server/internal/p2p"
 )
 
 // inspector is InspectService.
@@ -98,9 +99,8 @@ func callViews(comms []commStatus) (running, recent []*pb.CallView) {
 				past = append(past, ended{c.id, call})
 			}
 		}
-		if w := c.mailWait; w != nil {
-			view := &pb.CallView{Communicator: c.id, Collective: "message", Elapsed: durationpb.New(time.Since(w.Since))}
-			running = append(running, withWait(view, w))
+		for _, m := range c.messages {
+			running = append(running, messageView(c.id, m, c.mailWait))
 		}
 	}
 	slices.SortStableFunc(running, func(a, b *pb.CallView) int {
@@ -119,6 +119,24 @@ func callView(comm uint64, call calllog.Call) *pb.CallView {
 		Label: call.Label, Type: call.Type, Op: call.Op, Count: call.Count,
 		Elapsed: durationpb.New(call.Elapsed), Error: errorText(call.Err),
 	}
+}
+
+func messageView(comm uint64, m p2p.Pending, w *link.Wait) *pb.CallView {
+	view := &pb.CallView{Communicator: comm, Collective: direction(m), Tag: new(int64(m.Tag)), Elapsed: durationpb.New(time.Since(m.Since))}
+	if w != nil && w.Peer == m.Peer {
+		return withWait(view, w)
+	}
+	if m.Peer != p2p.Any {
+		view.WaitingFor = []int32{int32(m.Peer)}
+	}
+	return view
+}
+
+func direction(m p2p.Pending) string {
+	if m.Send {
+		return "send"
+	}
+	return "recv"
 }
 
 func withWait(view *pb.CallView, w *link.Wait) *pb.CallView {

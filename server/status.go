@@ -5,10 +5,11 @@ import (
 
 	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/link"
+	"github.com/rankmesh/rankmesh/server/internal/p2p"
 )
 
-// recentCalls is how many calls per communicator a status shows.
-const recentCalls = 16
+// A status shows so many calls, and so many sends and receives in progress, per communicator.
+const recentCalls, pendingMessages = 16, 64
 
 // The phases of a rank.
 const (
@@ -38,6 +39,7 @@ type commStatus struct {
 	// wait and mailWait are set while a collective, or a send or receive, is
 	// stalled.
 	wait, mailWait *link.Wait
+	messages       []p2p.Pending
 }
 
 func (r *localRank) status() rankStatus {
@@ -80,5 +82,6 @@ func (c *comm) status() commStatus {
 	if w, ok := c.mail.Wait(); ok {
 		s.mailWait = &w
 	}
+	s.messages, _ = c.office.Pending(pendingMessages)
 	return s
 }

@@ -199,7 +199,7 @@ func TestAFailureLeavesLogsAndRecords(t *testing.T) {
 			}
 			return err
 		})
-		awaitStatus(t, "rank 1 (rank-1) has not entered barrier #2 'last'", j.address)
+		awaitStatus(t, "s: rank 0 (rank-0) is in barrier #2 'last'; rank 1 (rank-1) is in recv (peer 0, tag 5)", j.address)
 		cancel()
 		failed.Wait()
 
@@ -215,6 +215,19 @@ func TestAFailureLeavesLogsAndRecords(t *testing.T) {
 		names := traced(t, "--from", j.recordDir)
 		if want := []string{"join", "barrier first", "barrier last", "failure"}; !slices.Equal(names["rank 0 (rank-0)"], want) {
 			t.Errorf("got %q, want %q on rank 0", names, want)
+		}
+	})
+}
+
+func TestRanksThatBothReceiveFirstAreDeadlocked(t *testing.T) {
+	inBothForms(t, 2, func(t *testing.T, j *observedJob, _ bool) {
+		j.run(t, func(ctx context.Context, world *client.Comm) error {
+			_, err := client.Recv(ctx, world, []byte{0}, []int{1, client.AnySource}[world.Rank()], 7)
+			return err
+		})
+		out := awaitStatus(t, "deadlock: ", j.address)
+		if !strings.Contains(out, "rank 0 (rank-0) is in recv (peer 1, tag 7)") || !strings.Contains(out, "rank 1 (rank-1) is in recv (peer any, tag 7)") {
+			t.Errorf("got %s", out)
 		}
 	})
 }

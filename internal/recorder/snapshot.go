@@ -32,7 +32,7 @@ type Timed struct {
 func (t *Timed) String() string {
 	text := fmt.Sprintf("%s #%d", t.Name, t.Number)
 	if t.Kind == Message {
-		text = fmt.Sprintf("%s (peer %s, tag %s)", t.Name, numberOrAny(int64(t.Peer)), numberOrAny(t.Number))
+		text = MessageTitle(t.Name, int64(t.Peer), t.Number)
 	} else if t.Label != "" {
 		text += " '" + t.Label + "'"
 	}
@@ -41,6 +41,11 @@ func (t *Timed) String() string {
 		outcome = "unfinished after"
 	}
 	return fmt.Sprintf("%s, %d B, %s %v", text, t.Bytes, outcome, t.Elapsed.Round(time.Microsecond))
+}
+
+// MessageTitle describes a send or a receive. A negative peer or tag stands for any.
+func MessageTitle(name string, peer, tag int64) string {
+	return fmt.Sprintf("%s (peer %s, tag %s)", name, numberOrAny(peer), numberOrAny(tag))
 }
 
 func numberOrAny(n int64) string {

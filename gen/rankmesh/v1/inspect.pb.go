@@ -666,7 +666,7 @@ type CallView struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Communicator uint64                 `protobuf:"fixed64,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
 	// The call's number on its communicator, from 1. A send or a receive has
-	// none, and appears only while it is stalled, as the collective "message".
+	// none, and appears only while it is in progress, as "send" or "recv".
 	Sequence   uint64 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Collective string `protobuf:"bytes,3,opt,name=collective,proto3" json:"collective,omitempty"`
 	Algorithm  string `protobuf:"bytes,4,opt,name=algorithm,proto3" json:"algorithm,omitempty"`
@@ -677,11 +677,13 @@ type CallView struct {
 	Count int64 `protobuf:"varint,8,opt,name=count,proto3" json:"count,omitempty"`
 	// How long it has run, or ran.
 	Elapsed *durationpb.Duration `protobuf:"bytes,9,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
-	// The ranks that it waits for directly.
+	// The ranks that it waits for directly. A receive from any rank lists none.
 	WaitingFor []int32 `protobuf:"varint,10,rep,packed,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
 	// The rank at the end of that chain of waiting, as far as is known.
-	HeldUpBy      *int32 `protobuf:"varint,11,opt,name=held_up_by,json=heldUpBy,proto3,oneof" json:"held_up_by,omitempty"`
-	Error         string `protobuf:"bytes,12,opt,name=error,proto3" json:"error,omitempty"`
+	HeldUpBy *int32 `protobuf:"varint,11,opt,name=held_up_by,json=heldUpBy,proto3,oneof" json:"held_up_by,omitempty"`
+	Error    string `protobuf:"bytes,12,opt,name=error,proto3" json:"error,omitempty"`
+	// A send's or receive's tag; -1 for any.
+	Tag           *int64 `protobuf:"varint,13,opt,name=tag,proto3,oneof" json:"tag,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -798,6 +800,13 @@ func (x *CallView) GetError() string {
 		return x.Error
 	}
 	return ""
+}
+
+func (x *CallView) GetTag() int64 {
+	if x != nil && x.Tag != nil {
+		return *x.Tag
+	}
+	return 0
 }
 
 type LinkView struct {
@@ -1605,7 +1614,7 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\n" +
 	"DriverView\x12\x1c\n" +
 	"\ttransport\x18\x01 \x01(\tR\ttransport\x12(\n" +
-	"\x10no_shared_memory\x18\x02 \x01(\tR\x0enoSharedMemory\"\xf6\x02\n" +
+	"\x10no_shared_memory\x18\x02 \x01(\tR\x0enoSharedMemory\"\x95\x03\n" +
 	"\bCallView\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x06R\fcommunicator\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x1e\n" +
@@ -1623,8 +1632,10 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"waitingFor\x12!\n" +
 	"\n" +
 	"held_up_by\x18\v \x01(\x05H\x00R\bheldUpBy\x88\x01\x01\x12\x14\n" +
-	"\x05error\x18\f \x01(\tR\x05errorB\r\n" +
-	"\v_held_up_by\"\x89\x02\n" +
+	"\x05error\x18\f \x01(\tR\x05error\x12\x15\n" +
+	"\x03tag\x18\r \x01(\x03H\x01R\x03tag\x88\x01\x01B\r\n" +
+	"\v_held_up_byB\x06\n" +
+	"\x04_tag\"\x89\x02\n" +
 	"\bLinkView\x12\x17\n" +
 	"\x04rank\x18\x01 \x01(\x05H\x00R\x04rank\x88\x01\x01\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +

@@ -9,6 +9,7 @@ package p2p
 import (
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/fault"
@@ -34,6 +35,7 @@ type Op struct {
 	call   []byte
 	stream *link.Stream // nil for oneself and for Any
 	ticket uint64
+	since  time.Time
 }
 
 func (op *Op) finish(err error) {
@@ -101,7 +103,7 @@ func (o *Office) Recv(op *Op) {
 }
 
 func (o *Office) start(op *Op, begin func()) {
-	op.Done = make(chan struct{})
+	op.Done, op.since = make(chan struct{}), time.Now()
 	op.call = (&calllog.Descriptor{Type: op.Type.String()}).Append(nil)
 	o.mu.Lock()
 	defer o.mu.Unlock()

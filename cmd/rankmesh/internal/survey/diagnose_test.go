@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 )
@@ -44,12 +45,23 @@ func (r *Report) silence(inaccessible bool, ranks ...int) {
 	}
 }
 
-func (r *Report) receive(rank int, from ...int32) {
-	s := r.Ranks[rank].Status
-	s.Calls = append(s.Calls, &rankmeshv1.CallView{Collective: "message", WaitingFor: from, Elapsed: durationpb.New(time.Hour)})
+// receive posted a receive an hour ago, from any rank unless one is given.
+func (r *Report) receive(rank int, from ...int32) *rankmeshv1.CallView {
+	call := &rankmeshv1.CallView{Communicator: 1, Collective: "recv", Tag: new(int64(7)), WaitingFor: from, Elapsed: durationpb.New(time.Hour)}
+	r.Ranks[rank].Status.Calls = append(r.Ranks[rank].Status.Calls, call)
+	return call
+}
+
+// ended records that a rank had a call that began and ended so long ago.
+func (r *Report) ended(rank int, kind string, begin, end time.Duration) {
+	now := time.Unix(1e9, 0)
+	r.Ranks[rank].Record = &rankmeshv1.GetRecordResponse{Time: timestamppb.New(now), Events: []*rankmeshv1.EventView{
+		{Kind: kind, Begin: timestamppb.New(now.Add(-begin)), Elapsed: durationpb.New(begin - end)},
+	}}
 }
 
 func TestDiagnoseStuck(t *testing.T) {
+	const cycle = "deadlock: the ranks wait for each other, and have for "
 	for want, arrange := range map[string]func(*Report){
 		"rank 2 (train-2) has not entered allreduce #1042 'grads'; 3 ranks have waited 41 s": func(r *Report) {
 			r.receive(1) // posted long ago, and no cause of anything
@@ -63,12 +75,40 @@ func TestDiagnoseStuck(t *testing.T) {
 			r.enter(1, "reduce", "", 9, 0, 1)
 			r.enter(2, "bcast", "", 5, 2)
 		},
-		"the ranks wait for each other: rank 2 (train-2) has not entered barrier #1042; 3 ranks have waited 9 s, while rank 2 (train-2) is in bcast #1042": func(r *Report) {
+		cycle + "5 s: rank 2 (train-2) is in bcast #1042; rank 3 (train-3) is in barrier #1042": func(r *Report) {
 			r.enter(1, "barrier", "", 9, 3, 0, 1)
 			r.enter(2, "bcast", "", 5, 2)
 		},
-		"every rank has entered alltoall #1042, which has run for 7 s":                 func(r *Report) { r.enter(1, "alltoall", "", 7, 0, 1, 2, 3) },
-		"rank 0 (train-0) has waited 60 min in a send or receive for rank 1 (train-1)": func(r *Report) { r.receive(0, 1) },
+		"every rank has entered alltoall #1042, which has run for 7 s": func(r *Report) { r.enter(1, "alltoall", "", 7, 0, 1, 2, 3) },
+		"rank 0 (train-0) has waited 60 min in a send or receive for rank 1 (train-1)": func(r *Report) {
+			call := r.receive(0, 1)
+			call.Collective, call.Tag = "message", nil // as the first release has it
+		},
+		cycle + "60 min: rank 0 (train-0) is in recv (peer 1, tag 7); rank 1 (train-1) is in send (peer 0, tag 7)": func(r *Report) {
+			r.receive(0, 1)
+			r.receive(1, 0).Collective = "send"
+			r.ended(1, "collective", 9*time.Hour, time.Hour) // a long wait, but of another kind
+		},
+		cycle + "2 s: rank 0 (train-0) is in barrier #1042; rank 1 (train-1) is in recv (peer any, tag 7)": func(r *Report) {
+			r.receive(1)
+			r.enter(1, "barrier", "", 2, 0, 2, 3)
+		},
+		"deadlock: rank 2 (train-2) is in recv (peer 2, tag 7), and has waited 60 min for itself": func(r *Report) { r.receive(2, 2) },
+		"rank 0 (train-0) has waited 60 min in recv (peer any, tag 7)": func(r *Report) { // rank 3 may yet send
+			r.receive(0)
+			r.receive(1, 0)
+			r.receive(2, 0)
+		},
+		"rank 1 (train-1) has waited 60 min in recv (peer 0, tag 7) for rank 0 (train-0)": func(r *Report) { // and here too
+			r.receive(0, 1)
+			r.receive(1, 3)
+			r.receive(1, 0)
+		},
+		"rank 2 (train-2) has waited 60 min in recv (peer 3, tag 7) for rank 3 (train-3)": func(r *Report) {
+			r.receive(2, 3)
+			r.receive(3, 2)
+			r.ended(3, "message", 2*time.Hour, time.Hour) // its last step was as long
+		},
 		"rank 1 (train-1) does not answer in barrier #1042; 3 ranks have waited 2 s": func(r *Report) {
 			r.enter(1, "barrier", "", 2, 0, 2, 3)
 			r.silence(false, 1)
@@ -99,7 +139,14 @@ func TestDiagnoseHealthy(t *testing.T) {
 	for want, arrange := range map[string]func(*Report){
 		"4 ranks are running, and no call is held up":                       func(r *Report) { r.enter(1, "barrier", "", 0.2, 0) },
 		"3 of 4 ranks are known to be running, and none of them is held up": func(r *Report) { r.silence(true, 0) },
-		"the job has finished":                                              func(r *Report) { r.Finished = true; r.silence(false, 0, 1, 2, 3) },
+		"4 ranks are running, and no call is held up; 1 spare waits": func(r *Report) {
+			r.Ranks = append(r.Ranks, Rank{Number: -1, Status: &rankmeshv1.GetStatusResponse{State: "spare"}})
+			for rank := range 2 { // each listens to the other, beside its work
+				r.receive(rank, int32(1-rank))
+				r.ended(rank, "collective", time.Second, time.Millisecond)
+			}
+		},
+		"the job has finished": func(r *Report) { r.Finished = true; r.silence(false, 0, 1, 2, 3) },
 	} {
 		r := running()
 		arrange(r)

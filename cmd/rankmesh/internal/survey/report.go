@@ -60,12 +60,13 @@ func (r *Rank) State() string {
 	return "no answer"
 }
 
-// oldest returns the rank's oldest call in progress, or nil.
-func (r *Rank) oldest() *rankmeshv1.CallView {
-	if calls := r.Status.GetCalls(); len(calls) > 0 {
-		return calls[0]
+// shown returns the call in progress that says most about the rank, or nil.
+func (r *Rank) shown() *rankmeshv1.CallView {
+	calls := r.Status.GetCalls()
+	if call := r.blocked(); call != nil || len(calls) == 0 {
+		return call
 	}
-	return nil
+	return calls[0]
 }
 
 func age(call *rankmeshv1.CallView) time.Duration { return call.GetElapsed().AsDuration() }

@@ -44,7 +44,7 @@ func (r *Rank) row(shares *bottleneck.Shares) []string {
 	if r.Number >= 0 {
 		number = strconv.Itoa(r.Number)
 	}
-	if c := r.blocked(); c != nil {
+	if c := r.shown(); c != nil {
 		call, elapsed = callName(c), formatDuration(age(c))
 		for i, k := range c.GetWaitingFor() {
 			if i == maxNames {

@@ -8,6 +8,7 @@ import (
 	"unicode"
 
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/recorder"
 )
 
 // maxNames is how many ranks a sentence or a cell names.
@@ -65,8 +66,15 @@ func count(n int, one, many string) string {
 
 func callName(call *rankmeshv1.CallView) string {
 	name := call.GetCollective()
-	if call.GetSequence() > 0 {
+	switch peers := call.GetWaitingFor(); {
+	case !isMessage(call):
 		name += fmt.Sprintf(" #%d", call.GetSequence())
+	case call.Tag == nil: // from the first release
+		name = "a send or receive"
+	case len(peers) == 0:
+		name = recorder.MessageTitle(name, recorder.NoPeer, call.GetTag())
+	default:
+		name = recorder.MessageTitle(name, int64(peers[0]), call.GetTag())
 	}
 	if call.GetLabel() != "" {
 		name += " '" + call.GetLabel() + "'"

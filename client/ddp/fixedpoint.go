@@ -4,14 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 
 	"github.com/rankmesh/rankmesh/client"
 )
 
 // ErrNotFinite means that a reproducible Reducer met a gradient that is NaN,
-// infinite or beyond its limit. All ranks get it from the same call, and the
-// communicator is still usable, so they can skip the step together.
+// infinite or beyond its limit, or that a round of [LocalSteps] ended with such
+// weights. All ranks get it from the same call, and the communicator is still
+// usable, so they can skip the step together.
 var ErrNotFinite = errors.New("gradient is NaN or out of range")
 
 // fixedPoint adds gradients as integers, which gives one sum in any order.
@@ -44,14 +44,9 @@ func (f *fixedPoint[T]) quantize(part span, share float64) {
 		if x := float64(g); math.Abs(x) <= limit {
 			sums[i] += int64(math.RoundToEven(x * factor))
 		} else {
-			f.sums[len(f.grads)+f.tensorAt(part.lo+i)]++
+			f.sums[len(f.grads)+tensorAt(f.tensors, part.lo+i)]++
 		}
 	}
-}
-
-func (f *fixedPoint[T]) tensorAt(element int) int {
-	i, _ := slices.BinarySearchFunc(f.tensors, element, func(t span, element int) int { return element - t.lo })
-	return i
 }
 
 func (f *fixedPoint[T]) stages(x *call, share float64) []stage {

@@ -4,7 +4,8 @@
 // A [Reducer] averages the gradients while the backward pass is still running,
 // and a [Sampler] deals out the samples. Neither holds a communicator, so both
 // outlive a change of membership. They are made for the steps of package
-// elastic, and work without it too.
+// elastic, and work without it too. Where links are slow, [LocalSteps] averages
+// once in many batches.
 package ddp
 
 import (
@@ -55,6 +56,12 @@ func (s span) split(n int) iter.Seq[span] {
 	}
 }
 
+// tensorAt returns the tensor that holds an element. Tensors lie from last to first.
+func tensorAt(tensors []span, element int) int {
+	i, _ := slices.BinarySearchFunc(tensors, element, func(t span, element int) int { return element - t.lo })
+	return i
+}
+
 const maxElements = min(1<<40, math.MaxInt/8)
 
 // New returns a Reducer for tensors with the given numbers of elements, listed
@@ -65,7 +72,11 @@ func New[T Float](sizes []int, opts ...Option) (*Reducer[T], error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Reducer[T]{tensors: make([]span, len(sizes)), whole: s.reproducible, label: labelFor("gradients", sizes, s.String())}
+	return newReducer[T](sizes, s, "gradients")
+}
+
+func newReducer[T Float](sizes []int, s settings, what string) (*Reducer[T], error) {
+	r := &Reducer[T]{tensors: make([]span, len(sizes)), whole: s.reproducible, label: labelFor(what, sizes, s.String())}
 	total := 0
 	for i, size := range slices.Backward(sizes) {
 		if size < 0 || size > maxElements-total {
@@ -83,12 +94,14 @@ func New[T Float](sizes []int, opts ...Option) (*Reducer[T], error) {
 	switch singles, isSingle := any(r.grads).([]float32); {
 	case s.reproducible:
 		r.method = newFixedPoint(r.grads, r.tensors, s.limit)
-	case !s.bfloat16:
+	case !s.bfloat16 && !s.int8:
 		r.method = &floats[T]{grads: r.grads}
-	case isSingle:
-		r.method = newBFloat16s(singles)
+	case !isSingle:
+		return nil, fault.Invalid("ddp: WithBFloat16 and WithInt8 take float32 gradients; use New[float32], or drop the option")
+	case s.int8:
+		r.method = newCompressed(singles, r.tensors, int8Codec)
 	default:
-		return nil, fault.Invalid("ddp: WithBFloat16 takes float32 gradients; use New[float32], or drop the option")
+		r.method = newCompressed(singles, r.tensors, bfloat16Codec)
 	}
 	return r, nil
 }

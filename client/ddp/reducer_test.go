@@ -22,7 +22,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
 	sizes = []int{0, 7, 5000, 0, 1, 300}
-	modes = map[string]ddp.Option{"plain": {}, "bfloat16": ddp.WithBFloat16(true), "reproducible": ddp.WithReproducible(true)}
+	modes = map[string]ddp.Option{"plain": {}, "bfloat16": ddp.WithBFloat16(true), "int8": ddp.WithInt8(true), "reproducible": ddp.WithReproducible(true)}
 )
 
 func eachMode(t *testing.T, f func(t *testing.T, name string, mode ddp.Option)) {
@@ -120,9 +120,12 @@ func checkMean[T ddp.Float](t *testing.T, ranks int, mode ddp.Option, tolerance 
 func TestWeightedMeanOfUnevenMicroBatches(t *testing.T) {
 	eachMode(t, func(t *testing.T, name string, mode ddp.Option) {
 		for _, ranks := range []int{1, 2, 3, 5} {
-			if name == "bfloat16" {
+			switch name {
+			case "bfloat16":
 				checkMean[float32](t, ranks, mode, 0x1p-7)
-			} else {
+			case "int8": // two roundings, and two residuals
+				checkMean[float32](t, ranks, mode, 4.1/254)
+			default:
 				checkMean[float32](t, ranks, mode, 1e-6)
 				checkMean[float64](t, ranks, mode, 1e-12)
 			}
@@ -249,21 +252,25 @@ func TestBadArgumentsBreakNothing(t *testing.T) {
 	runReducers(t, 2, []ddp.Option{modes["reproducible"]}, func(ctx context.Context, c *client.Comm, r *ddp.Reducer[float32]) error {
 		pass := func(func(int)) error { return nil }
 		for mention, err := range map[string]error{
-			"no gradients":    build(nil),
-			"tensor 1 has -1": build([]int{1, -1}),
-			"add up to more":  build([]int{math.MaxInt, math.MaxInt}),
-			"bucket size":     build(sizes, ddp.WithBucketSize(0)),
-			"limit is NaN":    build(sizes, ddp.WithGradientLimit(math.NaN())),
-			"float32":         build(sizes, modes["bfloat16"]),
-			"choose one":      build(sizes, modes["bfloat16"], modes["reproducible"]),
-			"weight -1":       r.Reduce(ctx, c, -1, pass),
-			"weight NaN":      r.Reduce(ctx, c, math.NaN(), pass),
-			"weight +Inf":     r.Reduce(ctx, c, math.Inf(1), pass),
-			"whole number":    r.Reduce(ctx, c, 0.5, pass),
-			"backward is nil": r.Reduce(ctx, c, 1, nil),
-			"communicator":    r.Reduce(ctx, nil, 1, pass),
-			"is zero":         new(ddp.Reducer[float32]).Reduce(ctx, c, 1, pass),
-			"root":            ddp.Broadcast(ctx, c, 2, []int{1}),
+			"no gradients":     build(nil),
+			"tensor 1 has -1":  build([]int{1, -1}),
+			"add up to more":   build([]int{math.MaxInt, math.MaxInt}),
+			"bucket size":      build(sizes, ddp.WithBucketSize(0)),
+			"limit is NaN":     build(sizes, ddp.WithGradientLimit(math.NaN())),
+			"float32":          build(sizes, modes["bfloat16"]),
+			"choose one":       build(sizes, modes["bfloat16"], modes["reproducible"]),
+			"and WithInt8 are": build(sizes, modes["bfloat16"], modes["int8"]),
+			"not reproducible": build(sizes, modes["int8"], modes["reproducible"]),
+			"WithInt8 take":    build(sizes, modes["int8"]),
+			"momentum 1":       build(sizes, ddp.WithOuterOptimizer(0.7, 1)),
+			"weight -1":        r.Reduce(ctx, c, -1, pass),
+			"weight NaN":       r.Reduce(ctx, c, math.NaN(), pass),
+			"weight +Inf":      r.Reduce(ctx, c, math.Inf(1), pass),
+			"whole number":     r.Reduce(ctx, c, 0.5, pass),
+			"backward is nil":  r.Reduce(ctx, c, 1, nil),
+			"communicator":     r.Reduce(ctx, nil, 1, pass),
+			"is zero":          new(ddp.Reducer[float32]).Reduce(ctx, c, 1, pass),
+			"root":             ddp.Broadcast(ctx, c, 2, []int{1}),
 		} {
 			if err := expectError(err, client.ErrInvalidArgument, mention); err != nil {
 				return err

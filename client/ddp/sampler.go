@@ -80,6 +80,16 @@ func (s *Sampler) Advance() { s.step++ }
 // involves no other rank and changes nothing, so a step may rerun.
 func (s *Sampler) Deal(c *client.Comm) []Shard { return s.deal(c.Rank(), c.Size()) }
 
+// DealAhead returns what Deal would after n more calls of Advance, or nothing if
+// n is negative. A round of [LocalSteps] takes its batches so.
+func (s *Sampler) DealAhead(c *client.Comm, n int) []Shard {
+	ahead := Sampler{cfg: s.cfg, step: s.step + int64(n)}
+	if ahead.step < s.step {
+		return nil
+	}
+	return ahead.Deal(c)
+}
+
 func (s *Sampler) deal(rank, size int) []Shard {
 	if size == 0 || s.cfg.Samples == 0 {
 		return nil

@@ -19,20 +19,22 @@ import (
 )
 
 type options struct {
-	data, plot         string
-	steps              int64
-	seed               uint64
-	delay              time.Duration
-	reproducible, bf16 bool
+	data, plot               string
+	steps, localSteps        int64
+	seed                     uint64
+	delay                    time.Duration
+	reproducible, bf16, int8 bool
 }
 
 func main() {
 	var o options
 	flag.StringVar(&o.data, "data", "", "`directory` of IDX files, plain or gzipped, such as Fashion-MNIST's (default: built-in digits)")
-	flag.Int64Var(&o.steps, "steps", 2000, "number of steps")
+	flag.Int64Var(&o.steps, "steps", 2000, "number of batches")
 	flag.Uint64Var(&o.seed, "seed", 1, "seed of the initial weights and of the order of samples")
 	flag.BoolVar(&o.reproducible, "reproducible", false, "end with the same model, bit for bit, whichever ranks take part")
 	flag.BoolVar(&o.bf16, "bf16", false, "send gradients as bfloat16")
+	flag.BoolVar(&o.int8, "int8", false, "send gradients as 8-bit integers")
+	flag.Int64Var(&o.localSteps, "local-steps", 0, "let each rank take `H` batches by itself before the ranks average their weights")
 	flag.StringVar(&o.plot, "plot", "", "SVG `file` in which rank 0 draws the loss and the changes of membership")
 	flag.DurationVar(&o.delay, "delay", 0, "pause in each step, such as 20ms, to leave time for killing and adding ranks")
 	flag.Parse()
@@ -77,8 +79,12 @@ func (o options) check(args []string) error {
 		return fmt.Errorf("unexpected argument %q; --help lists the flags", args[0])
 	case o.steps < 1 || o.delay < 0:
 		return fmt.Errorf("--steps is %d and --delay %v; steps must be at least 1, and the delay not negative", o.steps, o.delay)
-	case o.reproducible && o.bf16:
-		return errors.New("--bf16 rounds each rank's own sum, so it cannot be --reproducible; choose one of the two")
+	case o.localSteps < 0:
+		return fmt.Errorf("--local-steps is %d; give the batches in a round, such as 50, or 0 to average every batch", o.localSteps)
+	case o.bf16 && o.int8:
+		return errors.New("--bf16 and --int8 are two ways to send gradients; choose one of the two")
+	case o.reproducible && (o.bf16 || o.int8 || o.localSteps > 0):
+		return errors.New("under --bf16, --int8 and --local-steps the model depends on the ranks, so it cannot be --reproducible; choose one")
 	case o.plot == "":
 		return nil
 	case !strings.EqualFold(filepath.Ext(o.plot), ".svg"):

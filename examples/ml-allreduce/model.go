@@ -126,6 +126,13 @@ func (m *model) update(grad func(layer int) []float32, rate float32) {
 	}
 }
 
+// stop drops the momentum.
+func (m *model) stop() {
+	for _, velocity := range m.velocity {
+		clear(velocity)
+	}
+}
+
 func (m *model) accuracy(d *dataset) float64 {
 	all := make([]int, len(d.labels))
 	for i := range all {

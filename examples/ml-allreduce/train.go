@@ -25,7 +25,15 @@ type trainer struct {
 	state
 	trainSet, testSet dataset
 	reducer           *ddp.Reducer[float32]
+	mode              mode
 	out               io.Writer
+}
+
+// A mode is what one committed step does: a batch, as in this file, or a round of them.
+type mode interface {
+	elastic.State
+	compute(ctx context.Context, world *client.Comm) error
+	apply(world *client.Comm) record
 }
 
 func newTrainer(o options, out io.Writer) (t *trainer, err error) {
@@ -49,7 +57,11 @@ func newTrainer(o options, out io.Writer) (t *trainer, err error) {
 	for _, layer := range t.model.layers {
 		sizes = append(sizes, len(layer.Data))
 	}
-	t.reducer, err = ddp.New[float32](sizes, ddp.WithReproducible(o.reproducible), ddp.WithBFloat16(o.bf16))
+	t.reducer, err = ddp.New[float32](sizes, ddp.WithReproducible(o.reproducible), ddp.WithBFloat16(o.bf16), ddp.WithInt8(o.int8))
+	if t.mode = t; err == nil && o.localSteps > 0 {
+		t.recipe.Format = roundsFormat
+		t.mode, err = newRounds(t)
+	}
 	return t, err
 }
 
@@ -59,20 +71,20 @@ func (t *trainer) grad(layer int) []float32 { return t.reducer.Grad(1 + layer) }
 func (t *trainer) train(ctx context.Context, comm *client.Comm) error {
 	// This copies the state from the running ranks, or from a checkpoint in
 	// RANKMESH_CHECKPOINT_DIR, if there is either.
-	group, err := elastic.New(ctx, comm, &t.state)
+	group, err := elastic.New(ctx, comm, t.mode)
 	if err != nil {
 		return err
 	}
 	defer group.Close()
 
 	progress := newProgress(t.out, t.steps)
-	for err == nil && group.Committed() < t.steps {
+	for err == nil && t.sampler.Step() < t.steps {
 		var world *client.Comm
 		err = group.Step(ctx, func(ctx context.Context, step elastic.Step) error {
 			world = step.Comm
-			return t.compute(ctx, world)
+			return t.mode.compute(ctx, world)
 		}, func() error {
-			progress.show(t.apply(world))
+			progress.show(t.mode.apply(world))
 			return nil
 		})
 	}
@@ -105,9 +117,18 @@ func (t *trainer) compute(ctx context.Context, world *client.Comm) error {
 
 // apply changes the state, in the same way on every rank, once per step.
 func (t *trainer) apply(world *client.Comm) record {
-	t.model.update(t.grad, firstRate*(1-float32(t.sampler.Step())/float32(t.steps)))
-	t.sampler.Advance()
-	t.loss += (t.reducer.Grad(0)[0] - t.loss) / float32(min(t.sampler.Step(), 20))
+	t.model.update(t.grad, t.rate(t.sampler.Step()))
+	return t.advance(world, 1, t.reducer.Grad(0)[0])
+}
+
+func (t *trainer) rate(step int64) float32 { return firstRate * (1 - float32(step)/float32(t.steps)) }
+
+// advance moves past batches that had the given mean loss.
+func (t *trainer) advance(world *client.Comm, batches int, loss float32) record {
+	for range batches {
+		t.sampler.Advance()
+		t.loss += (loss - t.loss) / float32(min(t.sampler.Step(), 20))
+	}
 	r := record{Step: t.sampler.Step(), Epoch: world.Epoch(), Ranks: int64(world.Size()), Loss: t.loss}
 	t.curve = t.curve.add(r, t.steps)
 	return r

@@ -79,7 +79,7 @@ func allreduceAlgorithms() (names []string) {
 }
 
 func TestItLearnsTheDigits(t *testing.T) {
-	for _, o := range []options{{}, {bf16: true}, {reproducible: true}} {
+	for _, o := range []options{{}, {bf16: true}, {int8: true}, {reproducible: true}, {int8: true, localSteps: 7}} {
 		o.steps = 200
 		if result := trainOn(t, 3, o); accuracyOf(result) < 0.95 {
 			t.Errorf("%+v: %s", o, result)
@@ -130,15 +130,36 @@ func TestEveryRankMayBeReplaced(t *testing.T) {
 	}
 }
 
+func TestRoundsSurviveEveryRankBeingReplaced(t *testing.T) {
+	j, cluster, victim := &job{options: options{steps: 303, localSteps: 10, int8: true}}, meshtest.New(t, 3), 0
+	last := ""
+	j.script = func(line string) {
+		if last = line; victim < 3 && strings.HasPrefix(line, fmt.Sprintf("step=%d ", 60+60*victim)) {
+			cluster.Kill(victim)
+			cluster.Add(j.rank)
+			victim++
+		}
+	}
+	cluster.Go(j.rank)
+	cluster.Wait()
+	if result := oneResult(t, j.results, 3); accuracyOf(result) < 0.94 || victim != 3 || !strings.HasPrefix(last, "step=303 ") {
+		t.Errorf("after %d kills and %q: %s", victim, last, result)
+	}
+}
+
 func TestStateOfAnotherRecipeIsRefused(t *testing.T) {
-	donor, _ := newTrainer(options{steps: 10}, nil)
-	for mention, o := range map[string]options{"--steps": {steps: 11}, "seed 2": {steps: 10, seed: 2}, "8 shards": {steps: 10, reproducible: true}} {
+	plain, local := options{steps: 10}, options{steps: 10, localSteps: 5}
+	for mention, pair := range map[string][2]options{
+		"--steps": {plain, {steps: 11}}, "seed 2": {plain, {steps: 10, seed: 2}}, "8 shards": {plain, {steps: 10, reproducible: true}},
+		"--local-steps and": {plain, local}, "Format:3": {local, plain}, "--local-steps 5": {local, {steps: 10, localSteps: 4}},
+	} {
 		var saved strings.Builder
-		other, _ := newTrainer(o, nil)
-		if err := donor.Save(&saved); err != nil {
+		donor, _ := newTrainer(pair[0], nil)
+		other, _ := newTrainer(pair[1], nil)
+		if err := donor.mode.Save(&saved); err != nil {
 			t.Fatal(err)
 		}
-		if err := other.Load(strings.NewReader(saved.String())); err == nil || !strings.Contains(err.Error(), mention) {
+		if err := other.mode.Load(strings.NewReader(saved.String())); err == nil || !strings.Contains(err.Error(), mention) {
 			t.Errorf("got %v, want a mention of %q", err, mention)
 		}
 	}
@@ -172,6 +193,7 @@ func TestGradientMatchesFiniteDifferences(t *testing.T) {
 func TestBadFlags(t *testing.T) {
 	for mention, o := range map[string]options{
 		"--steps": {}, "choose one": {steps: 1, bf16: true, reproducible: true},
+		"two ways": {steps: 1, bf16: true, int8: true}, "depends on the ranks": {steps: 1, localSteps: 2, reproducible: true}, "is -1": {steps: 1, localSteps: -1},
 		".svg": {steps: 1, plot: "loss.png"}, "no directory": {steps: 1, plot: "absent/loss.svg"},
 	} {
 		if err := o.check(nil); err == nil || !strings.Contains(err.Error(), mention) {

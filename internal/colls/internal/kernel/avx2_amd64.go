@@ -121,3 +121,15 @@ func narrowFloat16AVX2(dst []byte, src []byte)
 
 //go:noescape
 func narrowBFloat16AVX2(dst []byte, src []byte)
+
+//go:noescape
+func subtractFloat32AVX2(dst []byte, left []byte, right []byte)
+
+//go:noescape
+func peakAVX2(src []byte, lanes *[8]uint32)
+
+//go:noescape
+func quantizeAVX2(dst []byte, src []byte, by float32)
+
+//go:noescape
+func dequantizeAVX2(dst []byte, src []byte, by float32)

@@ -59,6 +59,7 @@ type Set struct {
 	Combine           [elems][ops]Binary // nil where the operator does not apply
 	Divide            [elems]func(dst []byte, divisor int)
 	Float16, BFloat16 Half
+	Block             Block
 }
 
 // Best holds the fastest kernels that this processor can run.

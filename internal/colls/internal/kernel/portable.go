@@ -33,6 +33,7 @@ func portable() *Set {
 		Divide:   [elems]func([]byte, int){Float32: divide[float32], Float64: divide[float64]},
 		Float16:  Half{Widen: widenFloat16, Narrow: narrowFloat16},
 		BFloat16: Half{Widen: widenBFloat16, Narrow: narrowBFloat16},
+		Block:    portableBlock(),
 	}
 }
 

@@ -29,6 +29,7 @@ func accelerate(s *Set) *Set {
 	}
 	s.Divide[Float32] = vectorDivide(divideFloat32AVX2)
 	s.Divide[Float64] = vectorDivide(divideFloat64AVX2)
+	vectorizeBlock(&s.Block)
 	vectorizeHalf(&s.BFloat16, widenBFloat16AVX2, narrowBFloat16AVX2)
 	// Package cpu does not report F16C. It predates FMA, and is part of the same
 	// level of the architecture (x86-64-v3) as FMA and AVX2.

@@ -18,6 +18,7 @@ func main() {
 	floatKernels()
 	integerKernels()
 	halfKernels()
+	blockKernels()
 	build.Generate()
 }
 

@@ -38,6 +38,9 @@ test-long: tools ## run the tests that take minutes
 test-released: ## test today's ranks, programs and files with those of the last release (needs git's history)
 	go test -count=1 -tags released ./e2e/released
 
+test-python: ## build the Python package, check its types and test it with PyTorch (needs micromamba and a C compiler)
+	tools/test-python $(TOOLS)
+
 test-modules: ## test the nested modules
 	for module in $(filter-out ./,$(MODULES)); do go test -C $$module ./...; done
 

@@ -1,0 +1,338 @@
+"""Communicators, and joining a job."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankmesh import _native
+from rankmesh._buffers import Buffer, as_array, call
+from rankmesh._collectives import Collectives
+from rankmesh._errors import Error, invalid
+from rankmesh._native import Request
+
+NO_RANK = -1
+"""The neighbor beyond the edge of a grid. Sending to it or receiving from it does nothing."""
+ANY_SOURCE = -2
+ANY_TAG = -1
+
+_MAX_BYTES = 1 << 30
+
+
+class Member(NamedTuple):
+    """The process behind a rank."""
+
+    name: str
+    node: str
+    addr: str
+
+
+class Envelope(NamedTuple):
+    """Describes a received message, which is the first `elements` of the buffer."""
+
+    source: int
+    tag: int
+    elements: int
+
+
+class Comm(Collectives):
+    """An ordered group of ranks. Any thread may use it, but all ranks must start its collectives in one order."""
+
+    def __init__(self, described: dict[str, int]) -> None:
+        self._handle, self.rank, self.size = described["handle"], described["rank"], described["size"]
+        self.epoch = described["epoch"]
+        self._successor: Comm | None = None  # the world that reform has returned
+
+    def __del__(self) -> None:
+        if _native is not None:  # it is None late in the interpreter's exit
+            _native.release(self._handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a communicator belongs to one process, and cannot be pickled or copied")
+
+    def __repr__(self) -> str:
+        return f"<rankmesh.Comm: rank {self.rank} of {self.size} in epoch {self.epoch}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        """Closes the communicator or, after reform, the latest world."""
+        latest = self
+        while latest._successor is not None:
+            latest = latest._successor
+        with contextlib.suppress(Error) if error else contextlib.nullcontext():
+            latest.close()
+
+    def close(self) -> None:
+        """Frees the communicator once its calls are complete. On the current world it leaves the job."""
+        _open_worlds.discard(self)
+        if not _native.forked():
+            self._ask("close")
+
+    def _ask(self, name: str, timeout: float | None = None, **arguments: Any) -> Any:
+        return _native.command(name, self._handle, timeout=timeout, **arguments)
+
+    @property
+    def members(self) -> list[Member]:
+        """The members, in rank order."""
+        return [Member(m["Name"], m["Node"], m["Addr"]) for m in self._ask("members")]
+
+    def send(self, array: Buffer, dest: int, tag: int = 0) -> None:
+        """Passes array to a rank. A large one may wait for its receive, so ranks that swap data use sendrecv."""
+        call("send", array, None, {}, peer=dest, tag=tag).run(self._handle)
+
+    def isend(self, array: Buffer, dest: int, tag: int = 0) -> Request[None]:
+        return call("send", array, None, {}, peer=dest, tag=tag).start(self._handle)
+
+    def recv(self, array: Buffer, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Envelope:
+        """Puts a message, which may be shorter, at the front of array."""
+        return self.irecv(array, source, tag).wait()
+
+    def irecv(self, array: Buffer, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request[Envelope]:
+        return call("recv", None, array, {}, peer=source, tag=tag).start(self._handle, Envelope._make)
+
+    def sendrecv(
+        self, send: Buffer, dest: int, recv: Buffer, source: int, *, send_tag: int = 0, recv_tag: int = ANY_TAG
+    ) -> Envelope:
+        """Sends and receives at the same time, so that ranks that swap or shift data cannot deadlock."""
+        if np.may_share_memory(as_array(send), as_array(recv, written=True)):
+            raise invalid("send and recv overlap, and sendrecv does not work in place; pass separate buffers")
+        # The receive is checked before the send begins, so that a refusal makes neither.
+        if not ANY_SOURCE <= source < self.size:
+            raise invalid(f"the source is {source}; use 0 to {self.size - 1}, NO_RANK or ANY_SOURCE")
+        self.recv(recv, NO_RANK, recv_tag)
+        sending = self.isend(send, dest, send_tag)
+        try:
+            envelope = self.recv(recv, source, recv_tag)
+        except BaseException:
+            sending.cancel()
+            raise
+        sending.wait()
+        return envelope
+
+    def allgather_slices(self, send: Buffer, *, max_bytes: int = _MAX_BYTES) -> list[NDArray[Any]]:
+        """Returns every rank's send as a flat array. Their lengths may differ and need not be known."""
+        array = as_array(send)
+        sizes, limits = self._gather_pairs(array.nbytes, max_bytes)
+        _check_limits([sum(sizes)] * self.size, limits)
+        counts = [size // array.itemsize for size in sizes]
+        recv = np.empty(sum(counts), array.dtype)
+        self.allgatherv(array, recv, counts)
+        return np.split(recv, np.cumsum(counts[:-1], dtype=int))
+
+    def alltoall_slices(self, send: Sequence[Buffer], *, max_bytes: int = _MAX_BYTES) -> list[NDArray[Any]]:
+        """Sends send[i] to rank i, and returns what each rank has sent here, as flat arrays."""
+        blocks = [as_array(block).reshape(-1) for block in send]
+        if len(blocks) != self.size or len({block.dtype for block in blocks}) != 1:
+            raise invalid(f"send must have {self.size} buffers of one type, one for each rank")
+        sizes = np.empty(self.size, np.int64)
+        self.alltoall(np.array([block.nbytes for block in blocks], np.int64), sizes)
+        _check_limits(*self._gather_pairs(int(sizes.sum()), max_bytes))
+        counts = (sizes // blocks[0].itemsize).tolist()
+        recv = np.empty(sum(counts), blocks[0].dtype)
+        self.alltoallv(np.concatenate(blocks), [block.size for block in blocks], recv, counts)
+        return np.split(recv, np.cumsum(counts[:-1], dtype=int))
+
+    def bcast_bytes(self, data: bytes | None, root: int = 0, *, max_bytes: int = _MAX_BYTES) -> bytes:
+        """Returns the root's data on every rank. Only the root need know its length."""
+        if not 0 <= root < self.size:
+            raise invalid(f"the root is {root}; use 0 to {self.size - 1}")
+        own = as_array(data).reshape(-1).view(np.uint8) if self.rank == root else None
+        most = np.array([0 if own is None else own.size, -max_bytes], np.int64)
+        self.allreduce(most, "max")
+        if most[0] > -most[1]:
+            raise invalid(
+                f"the root has {most[0]} bytes but a rank's limit is {-most[1]}; send less, or raise max_bytes"
+            )
+        buffer = np.empty(most[0], np.uint8) if own is None else own
+        self.bcast(buffer, root)
+        return buffer.tobytes()
+
+    def _gather_pairs(self, first: int, second: int) -> tuple[list[int], list[int]]:
+        pairs = np.empty((self.size, 2), np.int64)
+        self.allgather(np.array([first, second], np.int64), pairs)
+        return pairs[:, 0].tolist(), pairs[:, 1].tolist()
+
+    def reform(self, timeout: float | None = None) -> "Comm":
+        """Ends the world's epoch, and returns the world of the next, with the survivors and any newcomers."""
+        self._successor = Comm(self._ask("reform", timeout))
+        _open_worlds.add(self._successor)
+        _open_worlds.discard(self)
+        return self._successor
+
+    def split(self, color: int, key: int = 0) -> "Comm | None":
+        """Returns the communicator of the ranks of one color, ordered by key, or None for a negative color."""
+        described = self._ask("split", numbers=[color, key])
+        return Comm(described) if described else None
+
+    def dup(self) -> "Comm":
+        """Returns a communicator with the same ranks and topology, whose calls are independent of this one's."""
+        return Comm(self._ask("dup"))
+
+    def create_group(self, ranks: Sequence[int], timeout: float | None = None) -> "Comm":
+        """Returns the communicator of the listed ranks, in that order. Only they call it."""
+        return Comm(self._ask("create_group", timeout, ints=ranks))
+
+    def cart(self, dims: Sequence[int], periods: Sequence[bool] | None = None) -> "Comm":
+        """Returns a communicator whose ranks form a grid, in row-major order. periods says which dimensions wrap."""
+        return Comm(self._ask("cart", ints=dims, flags=None if periods is None else [bool(p) for p in periods]))
+
+    def cart_sub(self, remain: Sequence[bool]) -> "Comm":
+        """Returns the caller's row, column or plane of a grid: the dimensions that are marked in remain."""
+        return Comm(self._ask("cart_sub", flags=[bool(r) for r in remain]))
+
+    def graph(self, sources: Sequence[int], destinations: Sequence[int]) -> "Comm":
+        """Returns a communicator whose ranks form a directed graph. Each edge is listed at both ends."""
+        return Comm(self._ask("graph", ints=sources, others=destinations))
+
+    def cart_coords(self, rank: int) -> list[int]:
+        return list(self._ask("cart_coords", numbers=[rank]) or ())
+
+    def cart_rank(self, coords: Sequence[int]) -> int:
+        return int(self._ask("cart_rank", ints=coords))
+
+    def cart_shift(self, dim: int, disp: int = 1) -> tuple[int, int]:
+        """Returns the ranks disp steps behind and ahead in a dimension, or NO_RANK where the grid ends."""
+        source, dest = self._ask("cart_shift", numbers=[dim, disp])
+        return source, dest
+
+    def cart_dims(self) -> tuple[list[int], list[bool]]:
+        """Returns the grid's dims and periods."""
+        dims, periods = self._ask("cart_dims")
+        return dims or [], periods or []
+
+    def neighbors(self) -> tuple[list[int], list[int]]:
+        """Returns the ranks that the blocks of a neighbor collective come from and go to."""
+        sources, destinations = self._ask("neighbors")
+        return sources or [], destinations or []
+
+
+def _check_limits(needed: list[int], limits: list[int]) -> None:
+    for rank, (size, limit) in enumerate(zip(needed, limits, strict=True)):
+        if size > limit:
+            raise invalid(
+                f"rank {rank} would receive {size} bytes but its limit is {limit}; send less, or raise max_bytes"
+            )
+
+
+class TLS(TypedDict, total=False):
+    """The names of PEM files, and a name that the other end's certificate must bear."""
+
+    cert: str | os.PathLike[str]
+    key: str | os.PathLike[str]
+    ca: str | os.PathLike[str]
+    server_name: str
+
+
+class Settings(TypedDict, total=False):
+    """The fields of the Go SDK's Config. One that is left out is read from its RANKMESH_* variable."""
+
+    job: str
+    etcd: str | Sequence[str]
+    size: int
+    min_size: int
+    name: str
+    node: str
+    listen: str
+    advertise: str
+    failure_timeout: float
+    deployment: str
+    algorithms: str
+    rules_file: str | os.PathLike[str]
+    chunk_size: int
+    prefix: str
+    etcd_user: str
+    etcd_password_file: str | os.PathLike[str]
+    etcd_tls: TLS
+    tls: TLS
+    token_file: str | os.PathLike[str]
+    health_listen: str
+    metrics_listen: str
+    debug: bool
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+def configure(settings: Settings) -> dict[str, Any]:
+    """Returns the arguments of a command that joins a job."""
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    if isinstance(given.get("etcd"), str):
+        given["etcd"] = [given["etcd"]]
+    if "failure_timeout" in given:
+        given["failure_timeout"] = nanoseconds(given["failure_timeout"])
+    for name in given.keys() & {"tls", "etcd_tls"}:
+        given[name] = _fields(given[name], TLS.__optional_keys__)
+    # Text that is not UTF-8 would not come through JSON unchanged.
+    environment = {name: value for name, value in os.environ.items() if name.startswith("RANKMESH_") or value.isascii()}
+    return {"config": _fields(given, Settings.__optional_keys__), "environment": environment}
+
+
+def _fields(given: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
+    """Names settings as Go's JSON decoder finds them, which ignores letter case."""
+    if unknown := given.keys() - known:
+        raise TypeError(f"there is no setting {unknown.pop()!r}; use one of {', '.join(sorted(known))}")
+    return {name.replace("_", ""): value for name, value in given.items()}
+
+
+_open_worlds: set[Comm] = set()
+
+
+@atexit.register
+def close_worlds() -> None:
+    """Says goodbye for a program that has not, or the others might lose what it has sent last."""
+    for world in list(_open_worlds):
+        world.close()
+
+
+def join_with(settings: Settings, timeout: float | None, upcalls: _native.Upcalls | None = None) -> Comm:
+    """Joins through etcd or, if upcalls has "exchange", through that."""
+    world = Comm(_native.command("join", timeout=timeout, upcalls=upcalls, fixed=bool(upcalls), **configure(settings)))
+    _open_worlds.add(world)
+    return world
+
+
+def join(*, timeout: float | None = None, **settings: Unpack[Settings]) -> Comm:
+    """Makes this process a rank of a job, and returns the world once the job has all its ranks.
+
+    With nothing set the world has one rank. If RANKMESH_TARGET is set, it drives the served rank there. Durations are
+    in seconds, and timeout bounds the joining only.
+    """
+    return join_with(settings, timeout)
+
+
+def dims_create(nodes: int, dims: Sequence[int]) -> list[int]:
+    """Returns the shape of a grid of so many ranks: dims, with each 0 replaced, as evenly as can be."""
+    return list(_native.command("dims_create", numbers=[nodes], ints=dims) or ())
+
+
+def idle() -> None:
+    """Keeps a finished program in a StatefulSet from being restarted again and again. Call it last.
+
+    It returns at once unless RANKMESH_IDLE is true. Then it answers health probes until SIGTERM.
+    """
+    _native.command("idle", **configure({}))
+
+
+def wait_all(*requests: Request[object]) -> None:
+    """Waits for all the calls, even if some fail, so that all their buffers are free. It raises the first error."""
+    errors = []
+    try:
+        for request in requests:
+            try:
+                request.wait()
+            except Error as error:
+                errors.append(error)
+    except BaseException:
+        for request in requests:
+            request.cancel()
+        raise
+    if errors:
+        raise errors[0]

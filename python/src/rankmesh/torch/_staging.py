@@ -1,0 +1,145 @@
+"""Turns tensors into the contiguous memory that calls take, and copies only those that are not."""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from rankmesh import _native
+from rankmesh._errors import invalid
+
+T = TypeVar("T")
+
+_OPERATORS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "avg",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "bitand",
+    ReduceOp.BOR: "bitor",
+    ReduceOp.BXOR: "bitxor",
+}
+_ON_BOOL = {"sum": "lor", "max": "lor", "prod": "land", "min": "land"}
+
+
+def operator(op: ReduceOp | ReduceOp.RedOpType) -> str:
+    kind = getattr(op, "op", op)
+    if (name := _OPERATORS.get(kind)) is None:  # type: ignore[arg-type]
+        raise invalid(f"the backend has no {kind}; scale the tensor and use SUM")
+    return name
+
+
+@functools.cache
+def _element(dtype: torch.dtype, op: str) -> tuple[str, int, str]:
+    """Returns the name and size of an element, and the operator that gives Gloo's result on it."""
+    if dtype is torch.bool:
+        op = _ON_BOOL.get(op, op)
+    elif dtype.is_complex and op in ("sum", "avg"):
+        dtype = dtype.to_real()
+    return str(dtype).removeprefix("torch."), dtype.itemsize, op
+
+
+def call(
+    kind: str,
+    send: Tensor | None,
+    recv: Tensor | None,
+    op: str = "",
+    peer: int = 0,
+    tag: int = 0,
+    counts: tuple[Sequence[int] | None, Sequence[int] | None] | None = None,
+) -> _native.Call:
+    """Collects a call's arguments. The tensors are contiguous, and one at least is given."""
+    dtype, source, target, layouts = torch.uint8, _native.NO_MEMORY, _native.NO_MEMORY, ""
+    if recv is not None:
+        dtype, target = recv.dtype, (recv.data_ptr(), recv.nbytes)
+    if send is recv:
+        source = target
+    elif send is not None:
+        if recv is not None and send.dtype is not dtype:
+            raise invalid(f"the input holds {send.dtype} and the output {dtype}; give both one type")
+        dtype, source = send.dtype, (send.data_ptr(), send.nbytes)
+    if source[1] and not source[0] or target[1] and not target[0]:
+        raise invalid("the tensor has no memory: its storage has been freed, or it only wraps another")
+    name, size, op = _element(dtype, op)
+    if counts is not None:
+        parts = dtype.itemsize // size
+        layouts = _native.layouts(*({"counts": side and [n * parts for n in side]} for side in counts))
+    return _native.Call(_native.describe(kind, name, op, layouts), size, source, target, (send, recv), peer, tag)
+
+
+def check(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu:
+        raise invalid(
+            f"the backend takes CPU tensors, and this one is on {tensor.device}; "
+            'for CUDA tensors use the backend "cpu:rankmesh,cuda:nccl"'
+        )
+    if tensor.layout is not torch.strided:
+        raise invalid(
+            f"the tensor's layout is {tensor.layout}; only all_reduce takes sparse tensors, in the COO layout"
+        )
+    return tensor
+
+
+def only(tensors: Sequence[T]) -> T:
+    if len(tensors) != 1:
+        raise invalid(f"the call takes one tensor per rank, and got {len(tensors)}")
+    return tensors[0]
+
+
+def read(tensor: Tensor) -> Tensor:
+    """Returns the memory to send."""
+    return tensor if check(tensor).is_contiguous() else tensor.detach().contiguous()
+
+
+def _check_blocks(tensors: Sequence[Tensor], size: int) -> None:
+    if len(tensors) != size or len({check(tensor).dtype for tensor in tensors}) != 1:
+        raise invalid(f"the list must have {size} tensors of one type, one for each rank")
+
+
+def read_blocks(tensors: Sequence[Tensor], size: int) -> Tensor:
+    """Returns a tensor for each rank, end to end."""
+    _check_blocks(tensors, size)
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def lengths(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
+class Outputs(list[tuple[Tensor, Tensor]]):
+    """Pairs of a caller's tensor and the memory that stands in for it. Calling it copies the results back."""
+
+    def update(self, tensor: Tensor) -> Tensor:
+        """Returns memory with the tensor's value, for a call to change."""
+        memory = read(tensor)
+        if memory is not tensor:
+            self.append((tensor, memory))
+        return memory
+
+    def write(self, tensor: Tensor, apart_from: Tensor | None = None) -> Tensor:
+        """Returns memory for a call to fill, which does not overlap that of apart_from."""
+        if check(tensor).is_contiguous() and (
+            apart_from is None or not -tensor.nbytes < tensor.data_ptr() - apart_from.data_ptr() < apart_from.nbytes
+        ):
+            return tensor
+        memory = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        self.append((tensor, memory))
+        return memory
+
+    def write_blocks(self, tensors: Sequence[Tensor], size: int) -> Tensor:
+        """Returns memory for a call to fill with a tensor for each rank, end to end."""
+        _check_blocks(tensors, size)
+        counts = lengths(tensors)
+        memory = torch.empty(sum(counts), dtype=tensors[0].dtype, device="cpu")
+        self.extend(zip(tensors, memory.split(counts), strict=True))
+        return memory
+
+    def __call__(self) -> None:
+        # This mode may write to any tensor: to a parameter, and to one that was made in it.
+        with torch.inference_mode():
+            for tensor, memory in self:
+                tensor.copy_(memory.view(tensor.shape))

@@ -1,0 +1,357 @@
+"""The torch.distributed backend, with Gloo as the reference wherever it has an answer."""
+
+import functools
+import gc
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
+
+import rankmesh
+import rankmesh.torch
+from jobs import PATIENCE, Job, die, free_port, until
+from rankmesh.torch._exchange import _host, _Meeting
+
+DTYPES = [
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+    torch.int64,
+]
+
+
+def programs(dtype: torch.dtype, strided: bool, **how: object) -> Iterator[tuple[str, object, list[Tensor]]]:
+    """Makes each collective on three ranks, and yields its name, its work and its outputs."""
+    me = dist.get_rank()
+
+    def make(rows: int, offset: int = 0) -> Tensor:
+        values = ((torch.arange(rows * 2) + me + offset) % 4).reshape(rows, 2).to(dtype)
+        return values.t().contiguous().t() if strided else values
+
+    ops = [ReduceOp.SUM]
+    ops += [] if dtype.is_complex else [ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
+    ops += [] if dtype.is_complex or dtype.is_floating_point else [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
+    for op in ops:
+        yield f"all_reduce {op}", dist.all_reduce(x := make(3), op, **how), [x]
+    yield "all_reduce of nothing", dist.all_reduce(x := make(0), **how), [x]
+    yield "broadcast", dist.broadcast(x := make(3), 1, **how), [x]
+    yield "reduce", dist.reduce(x := make(3), 2, **how), [x] if me == 2 else []
+    yield "all_gather", dist.all_gather(xs := [make(2) for _ in range(3)], make(2, 1), **how), xs
+    yield "all_gather_single", dist.all_gather_single(x := make(6), make(2, 1), **how), [x]
+    yield "gather", dist.gather(make(2, 1), xs := [make(2) for _ in range(3 * (me == 1))], 1, **how), xs
+    yield "scatter", dist.scatter(x := make(2), [make(2, i) for i in range(3 * (me == 1))], 1, **how), [x]
+    yield "all_to_all_single", dist.all_to_all_single(x := make(6), make(6, 1), **how), [x]
+    yield "uneven all_to_all", dist.all_to_all_single(x := make(3 * me), make(3), [me] * 3, [0, 1, 2], **how), [x]
+    yield "all_to_all", dist.all_to_all(xs := [make(2) for _ in range(3)], [make(2, i) for i in range(3)], **how), xs
+    yield "reduce_scatter", dist.reduce_scatter(x := make(2), [make(2, i) for i in range(3)], **how), [x]
+    yield "reduce_scatter_single", dist.reduce_scatter_single(x := make(2), make(6), **how), [x]
+
+
+def beside_gloo() -> None:
+    dist.init_process_group("rankmesh")
+    gloo = dist.new_group(backend="gloo")
+    for dtype in [*DTYPES, torch.bool, torch.complex64]:
+        # Gloo cannot gather complex numbers, and those here are all real.
+        reference = programs(torch.float32 if dtype.is_complex else dtype, False, group=gloo)
+        expected = {name: [x.to(dtype) for x in outputs] for name, _, outputs in reference}
+        for strided in (False, True):
+            for async_op in (False, True):
+                for name, work, outputs in list(programs(dtype, strided, async_op=async_op)):
+                    assert work.wait() if async_op else work is None
+                    torch.testing.assert_close(outputs, expected[name], rtol=0, atol=0, msg=f"{name} {dtype} {strided}")
+
+    def others(group: dist.ProcessGroup | None) -> list[Tensor]:
+        me = dist.get_rank()
+        mean, objects = torch.tensor([3.0 * me, 6], requires_grad=group is None), [None] * 3
+        sparse = torch.sparse_coo_tensor([[0, 3, 3][: 3 - me]], torch.ones(3 - me, 2), (4, 2), check_invariants=True)
+        dist.all_reduce(mean, ReduceOp.AVG, group)
+        dist.all_reduce(sparse, group=group)
+        dist.all_gather_object(objects, "x" * me, group)
+        assert objects == ["", "x", "xx"]
+        with pytest.raises(RuntimeError):
+            dist.all_reduce(
+                torch.ones(1, dtype=torch.int32), ReduceOp.AVG, dist.new_group(backend=dist.get_backend(group))
+            )
+        return [mean, sparse.to_dense()]
+
+    torch.testing.assert_close(others(None), others(gloo))
+    dist.destroy_process_group()
+
+
+def test_collectives_give_gloos_results(launch: Job) -> None:
+    launch.run(3, beside_gloo)
+
+
+def works() -> None:
+    dist.init_process_group("cpu:rankmesh")
+    me, x, strided = dist.get_rank(), torch.ones(2), torch.ones(2, 2)[:, 0]
+    if me == 0:
+        work = dist.all_reduce(x, async_op=True)
+        future = work.get_future().then(lambda f: dist.all_reduce(f.value()[0], async_op=True).get_future().wait())
+        with pytest.raises(rankmesh.Timeout):
+            work.wait(timedelta(milliseconds=10))
+        assert not work.is_completed() and not future.done()
+        dist.send(x.new_empty(0), 1)
+        until(work.is_completed)
+        assert work.result()[0] is x and future.wait()[0].tolist() == [4, 4]
+        assert dist.recv(strided, tag=5) == 1 and strided.tolist() == [4, 4]
+    else:
+        dist.recv(x.new_empty(0), 0)
+        dist.all_reduce(x)
+        dist.all_reduce(x)
+        dist.send(x, 0, tag=5)
+        strided.fill_(4)
+    dist.all_reduce(strided, async_op=True)
+    dist.barrier()
+    assert strided.tolist() == [8, 8]
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1 - me), dist.P2POp(dist.isend, x * me, 1 - me)]):
+        work.wait()
+    assert x.tolist() == [4 - 4 * me] * 2
+
+    theirs = dist.all_reduce(x, group=dist.new_group(backend="gloo"), async_op=True)
+    until(theirs.is_completed)
+    assert theirs.result()[0].tolist() == [4, 4]
+    dist.destroy_process_group()
+
+
+def test_asynchronous_work(launch: Job) -> None:
+    launch.run(2, works)
+
+
+def refusals() -> None:
+    dist.init_process_group("rankmesh")
+    x, backend = torch.ones(2), dist.group.WORLD._get_backend(torch.device("cuda"))
+    with torch._subclasses.FakeTensorMode():
+        on_gpu = torch.empty(2, device="cuda:0")
+    freed = torch.ones(2)
+    freed.untyped_storage().resize_(0)
+    for cause, call in {
+        "on cuda:0.*cpu:rankmesh,cuda:nccl": lambda: backend.allreduce([on_gpu], dist.AllreduceOptions()),
+        "PREMUL_SUM": lambda: dist.all_reduce(x, ReduceOp.PREMUL_SUM(2.0)),
+        "bitwise operators take": lambda: dist.all_reduce(x, ReduceOp.BOR, async_op=True),
+        "2 tensors": lambda: dist.all_gather([x], x),
+        "one type": lambda: dist.all_gather_single(torch.ones(4).int(), x),
+        "do not add up": lambda: dist.all_to_all_single(x, x.clone(), [1, 2], [1, 1]),
+        "no memory": lambda: dist.all_reduce(freed),
+        "tag -1": lambda: dist.recv(x, 0, tag=-1),
+        "RANKMESH_ETCD": lambda: rankmesh.torch.communicator().reform(),
+    }.items():
+        with pytest.raises(rankmesh.InvalidArgument, match=cause):
+            call()
+    dist.all_reduce(x)
+    assert x.tolist() == [2, 2]
+    dist.destroy_process_group()
+
+
+def test_refusals_say_why_and_break_nothing(launch: Job) -> None:
+    launch.run(2, refusals)
+
+
+def subgroups(backend: str, init_method: str | None) -> None:
+    dist.init_process_group(backend, init_method)
+    me = dist.get_rank()
+    for ranks in ([0, 2], [0, 2], [1], [2, 1, 0]):
+        if isinstance(group := dist.new_group(ranks, backend="rankmesh", sort_ranks=False), dist.ProcessGroup):
+            dist.all_gather_single(x := torch.empty(len(ranks)), torch.tensor([float(me)]), group)
+            assert x.tolist() == ranks
+            dist.destroy_process_group(group)
+    if me > 0:
+        dist.barrier(dist.new_group([1, 2], backend="rankmesh", use_local_synchronization=True))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", ["rankmesh", "gloo"])
+def test_subgroups_under_any_default_backend(launch: Job, backend: str) -> None:
+    launch.run(3, subgroups, backend, None)
+
+
+@pytest.mark.parametrize("served", [False, True], ids=["join", "dial"])
+def test_ranks_from_etcd(job: Job, served: bool) -> None:
+    job.served = served
+    job.run(3, subgroups, "rankmesh", "rankmesh://")
+
+
+def test_a_store_for_other_backends(job: Job) -> None:
+    job.variables["GLOO_SOCKET_IFNAME"] = "lo"
+    job.run(3, subgroups, "gloo", "rankmesh://?store_port=0")
+
+
+def debug_wrapper() -> None:
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    for _ in range(2):
+        dist.init_process_group("rankmesh")
+        gc.collect()
+        dist.all_reduce(x := torch.ones(1))
+        world = rankmesh.torch.communicator()
+        assert x == world.size == 2
+        dist.destroy_process_group()
+        with pytest.raises(rankmesh.Closed):
+            world.barrier()
+
+
+def test_under_pytorchs_debug_wrapper(launch: Job) -> None:
+    launch.run(2, debug_wrapper)
+
+
+def no_store() -> None:
+    with pytest.raises(rankmesh.InvalidArgument, match="store_port"):
+        dist.init_process_group("rankmesh", "rankmesh://host:1")
+    dist.init_process_group("rankmesh", "rankmesh://")
+    with pytest.raises(RuntimeError, match="store_port"):
+        dist.new_group(backend="gloo")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_another_backend_without_a_store_is_refused(job: Job) -> None:
+    job.variables["GLOO_SOCKET_IFNAME"] = "lo"
+    job.run(2, no_store)
+
+
+def time_out(call: Callable[[], object], words: str) -> None:
+    dist.init_process_group("rankmesh")
+    if dist.get_rank() == 0:
+        dist.set_timeout(timedelta(seconds=0.5))
+        with pytest.raises(RuntimeError, match=words):
+            call()
+    else:
+        with pytest.raises(rankmesh.Aborted, match="rank 0"):
+            dist.recv(torch.ones(1), 0)
+    dist.destroy_process_group()
+
+
+def await_future() -> None:
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (dist.barrier, "timeout of 0.5 s.*rank 1"),
+        (await_future, "timeout of 0.5 s.*rank 1"),
+        (functools.partial(dist.monitored_barrier, timeout=timedelta(seconds=0.1)), "Rank 1 failed to pass"),
+    ],
+)
+def test_a_timeout_names_the_absent_rank(launch: Job, call: Callable[[], object], words: str) -> None:
+    launch.run(2, time_out, call, words)
+
+
+def die_in_backward() -> None:
+    dist.init_process_group("rankmesh")
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)))
+    if dist.get_rank() == 1:
+        model.module[0].weight.register_hook(lambda _: die())
+    with pytest.raises(RuntimeError, match=r"peer lost: rank 1 \(rank-1@"):
+        model(torch.ones(4)).backward()
+    dist.destroy_process_group()
+
+
+def test_a_death_in_the_backward_pass_is_an_exception(launch: Job) -> None:
+    assert launch.run(2, die_in_backward) == [None, "died"]
+
+
+def train(folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+    from torch.distributed.fsdp import fully_shard
+
+    def power_sgd(model: nn.Module) -> nn.Module:
+        wrapper = DistributedDataParallel(model)
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
+        wrapper.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return wrapper
+
+    weights = {}
+    store = dist.FileStore(str(folder / "store"), -1)
+    for run, backend in enumerate(["rankmesh", "gloo", "rankmesh"]):  # the last finds the first's keys in the Store
+        dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=2)
+        for name, wrap in enumerate([DistributedDataParallel, power_sgd, fully_shard][: 1 if run == 2 else 3]):
+            torch.manual_seed(0)
+            model = wrap(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            torch.manual_seed(dist.get_rank())
+            for _ in range(4):
+                optimizer.zero_grad()
+                model(torch.randn(5, 8)).square().mean().backward()
+                optimizer.step()
+            if wrap is fully_shard and backend == "rankmesh":
+                dcp.async_save(model.state_dict(), checkpoint_id=folder / "saved").result()
+                dcp.load(
+                    state := {k: torch.zeros_like(v) for k, v in model.state_dict().items()},
+                    checkpoint_id=folder / "saved",
+                )
+                model.load_state_dict(state)
+            final = [p.full_tensor() if wrap is fully_shard else p for p in model.parameters()]
+            torch.testing.assert_close(final, weights.setdefault(name, final))
+        dist.destroy_process_group()
+
+
+def test_ddp_hooks_fsdp_and_checkpoints_train_as_under_gloo(launch: Job, tmp_path: Path) -> None:
+    launch.run(2, train, tmp_path)
+
+
+def inspect(port: int) -> None:
+    dist.init_process_group("rankmesh")
+    if dist.get_rank() == 0:
+        assert [m.addr for m in rankmesh.torch.communicator().members] == [f"127.0.0.1:{port + i}" for i in range(2)]
+        status = subprocess.run(["rankmesh", "status", f"127.0.0.1:{port}", "--json"], capture_output=True, check=True)
+        assert "rank-1@" in json.dumps(json.loads(status.stdout))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_status_reaches_ranks_that_have_no_etcd(launch: Job) -> None:
+    port = free_port(2)
+    launch.variables["RANKMESH_LISTEN"] = f"127.0.0.1:{port}"
+    launch.run(2, inspect, port)
+
+
+def test_ranks_meet_among_the_keys_of_attempts_that_were_cut_short() -> None:
+    store, rosters = dist.HashStore(), []
+    for rank, side in enumerate([_Meeting.lead, _Meeting.follow]):
+        with pytest.raises(rankmesh.Timeout, match=f"waiting for rank {1 - rank}"):
+            side(_Meeting(store, rank, 2, 0), "stale")
+    for attempt in "ab":
+        follower = threading.Thread(target=lambda a=attempt: rosters.append(_Meeting(store, 1, 2, PATIENCE).follow(a)))
+        follower.start()
+        roster = _Meeting(store, 0, 2, PATIENCE).lead("leader")
+        follower.join()
+        assert rosters[-1] == roster and roster["entries"] == ["leader", attempt]
+    assert rosters[0]["secret"] != rosters[1]["secret"]
+
+
+def test_a_store_on_this_machine_is_advertised_by_its_name() -> None:
+    assert _host(dist.TCPStore("localhost", 0, is_master=True), 2) == "localhost"
+
+
+def test_torchrun_needs_only_the_name_and_can_restart(tmp_path: Path) -> None:
+    program = tmp_path / "sum.py"
+    program.write_text(
+        "import os, torch, torch.distributed as dist\n"
+        "dist.init_process_group('rankmesh')\n"
+        "x = torch.tensor([int(os.environ['RANK']) == dist.get_rank()]).int()\n"
+        "dist.all_reduce(x)\n"
+        "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os._exit(1)\n"
+        "dist.all_reduce(x, async_op=True).get_future().then(lambda f: os.write(1, b'%d' % x))\n"
+    )
+    flags = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert (done.returncode, done.stdout) == (0, "44"), done.stderr
+    assert "RANKMESH_ETCD" not in done.stderr

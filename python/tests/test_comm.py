@@ -1,0 +1,287 @@
+"""The package without torch."""
+
+import array
+import gc
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal as same
+
+import rankmesh
+from jobs import PATIENCE, Job, die, until
+
+both_forms = pytest.mark.parametrize("served", [False, True], ids=["join", "dial"])
+
+
+def collectives() -> None:
+    with rankmesh.join() as world:
+        me, mine = world.rank, np.array([1, 10]) * (world.rank + 1)
+        assert (world.size, [m.name for m in world.members]) == (3, ["rank-0", "rank-1", "rank-2"])
+
+        def result(length: int, call: str, *arguments: object, **options: object) -> list[int]:
+            """Makes a call in both its forms, with the output in place of the ellipsis."""
+            outputs = np.zeros(length, int), np.zeros(length, int)
+            for name, out in zip((call, "i" + call), outputs, strict=True):
+                keywords = {key: out if value is ... else value for key, value in options.items()}
+                request = getattr(world, name)(*(out if a is ... else a for a in arguments), **keywords)
+                assert (request and request.wait()) is None
+            same(*outputs)
+            return outputs[0].tolist()
+
+        assert result(2, "allreduce", mine, "max", out=..., algorithm="ring", label="a\0b") == [3, 30]
+        assert result(2, "reduce", mine, root=1, out=...) == ([6, 60] if me == 1 else [0, 0])
+        assert result(2, "scan", mine, out=...) == [[1, 10], [3, 30], [6, 60]][me]
+        assert result(2, "exscan", mine, out=...) == [[0, 0], [1, 10], [3, 30]][me]
+        assert result(1, "reduce_scatter", np.arange(3), ...) == [3 * me]
+        assert result(me, "reduce_scatter", np.arange(3), ..., np.arange(3)) == [[], [0], [3, 6]][me]
+        assert result(6, "allgather", mine, ...) == [1, 10, 2, 20, 3, 30]
+        assert result(4, "allgatherv", mine[:me], ..., rankmesh.Layout([0, 1, 2], [0, 3, 0])) == [3, 30, 0, 2]
+        assert result(6, "gather", mine, ..., 2) == ([1, 10, 2, 20, 3, 30] if me == 2 else [0] * 6)
+        assert result(3, "gatherv", mine[:me], ..., range(3)) == ([2, 3, 30] if me == 0 else [0] * 3)
+        assert result(1, "scatter", np.arange(5, 8) if me == 1 else None, ..., root=1) == [5 + me]
+        assert result(me, "scatterv", np.arange(3), [0, 1, 2], ...) == [[], [0], [1, 2]][me]
+        assert result(3, "alltoall", np.arange(3) + 10 * me, ...) == [me, 10 + me, 20 + me]
+        assert result(3 * me, "alltoallv", np.full(3, me), [0, 1, 2], ..., [me] * 3) == sorted([0, 1, 2] * me)
+
+        assert [s.tolist() for s in world.allgather_slices(mine[:me])] == [[], [2], [3, 30]]
+        assert [s.tolist() for s in world.alltoall_slices([mine[:i] for i in range(3)])][2] == [3, 30][:me]
+        assert world.bcast_bytes(b"weights" if me == 1 else None, 1) == b"weights"
+        with pytest.raises(rankmesh.InvalidArgument, match="rank 2 would receive 48 bytes"):
+            world.allgather_slices(mine, max_bytes=47 if me == 2 else 48)
+
+        got = np.zeros(3, int)
+        assert world.sendrecv(mine, (me + 1) % 3, got, rankmesh.ANY_SOURCE, send_tag=7) == ((me + 2) % 3, 7, 2)
+        assert world.recv(got, rankmesh.NO_RANK) == (rankmesh.NO_RANK, rankmesh.ANY_TAG, 0)
+
+        with world.cart(rankmesh.dims_create(3, [0, 1]), [True, False]) as grid, grid.cart_sub([1, 0]) as ring:
+            assert (grid.cart_coords(2), grid.cart_rank([4, 0]), ring.cart_dims()) == ([2, 0], 1, ([3], [True]))
+            assert ring.neighbors()[0] == list(ring.cart_shift(0)) == [(me + 2) % 3, (me + 1) % 3]
+            ring.neighbor_alltoall(mine, got[:2])
+            same(got[:2], [10 * ((me + 2) % 3 + 1), (me + 1) % 3 + 1])
+        with world.graph([(me + 2) % 3], [(me + 1) % 3]) as graph:
+            graph.neighbor_allgather(mine, got[:2])
+            graph.neighbor_alltoallv(mine[:1], [1], got[2:], [1])
+            same(got, np.array([1, 10, 1]) * ((me + 2) % 3 + 1))
+        part = world.split(-1 if me == 0 else 5, -me)
+        assert (part and part.rank) == [None, 1, 0][me]
+        if me != 1:
+            assert world.create_group([2, 0]).rank == 1 - me // 2
+        rankmesh.wait_all(world.ibarrier(), world.dup().ibarrier())
+
+
+@both_forms
+def test_collectives(job: Job, served: bool) -> None:
+    job.served = served
+    job.run(3, collectives)
+
+
+def buffers() -> None:
+    import torch
+
+    with rankmesh.join() as world:
+        large = np.arange(5_000_000, dtype=np.float32).reshape(1000, -1)
+        halves, doubles, raw, mapped = np.ones(3, np.float16), array.array("d", [1.5]), bytearray([3]), mmap.mmap(-1, 1)
+        tensor, scalar, flags, mapped[0] = torch.ones(2), np.array(4), np.array([True, world.rank == 0]), 5
+        for buffer in (large, halves, doubles, raw, mapped, tensor, scalar, np.empty((0, 3))):
+            world.allreduce(buffer)
+        world.allreduce(flags, "land")
+        assert (large[-1, -1], halves[0], doubles[0], raw[0], mapped[0]) == (9_999_998, 2, 3, 6, 10)
+        assert (tensor[0], scalar, flags.tolist()) == (2, 8, [True, False])
+
+        text = b"read-only" if world.rank == 0 else bytearray(9)
+        records = np.full(2, world.rank, [("id", "i4"), ("name", "U3")])
+        world.bcast(text)
+        world.bcast(records, 1)
+        assert (text, records[1].item()) == (b"read-only", (1, "1"))
+
+
+def test_any_buffer_in_place(job: Job) -> None:
+    job.run(2, buffers)
+
+
+def refusals() -> None:
+    x = np.ones(4)
+    with rankmesh.join() as world:
+        for cause, call in {
+            "a list is no buffer": lambda: world.allreduce([1, 2]),
+            "needs a buffer": lambda: world.allreduce(None),
+            "not contiguous": lambda: world.allreduce(x[::2]),
+            "not aligned": lambda: world.allreduce(np.frombuffer(bytearray(9), offset=1)),
+            "read-only": lambda: world.allreduce(b"abc"),
+            "Python objects": lambda: world.bcast(np.array([None])),
+            "byte order": lambda: world.allreduce(x.astype(">f8")),
+            "one type": lambda: world.allreduce(x, out=x.astype(int)),
+            "unknown operator": lambda: world.iallreduce(x, "median"),
+            "as out=": lambda: world.allreduce(x, x),
+            "root": lambda: world.bcast(x, 2),
+            "64-bit integers": lambda: world.bcast(x, 2**70),
+            "counts and displacements": lambda: world.allgatherv(x, np.ones(8), [4.5, 3.5]),
+            "do not divide": lambda: world.reduce_scatter(x[:3], x[3:]),
+            "not UTF-8": lambda: world.barrier(label="\ud800"),
+            "tag is -5": lambda: world.sendrecv(x, 0, x.copy(), 0, recv_tag=-5),
+            "wrong type": lambda: world.split("red"),
+        }.items():
+            with pytest.raises(rankmesh.InvalidArgument, match=cause):
+                call()
+        with pytest.raises(TypeError, match="lable"):
+            world.barrier(lable="")
+        world.allreduce(x)
+        same(x, 2)
+    with pytest.raises(rankmesh.Closed):
+        world.barrier()
+
+
+@both_forms
+def test_bad_arguments_break_nothing(job: Job, served: bool) -> None:
+    job.served = served
+    job.run(2, refusals)
+
+
+def disagree() -> None:
+    with rankmesh.join() as world, pytest.raises(rankmesh.Mismatch, match="float32"):
+        world.allreduce(np.ones(1, [np.float32, np.int32][world.rank]))
+
+
+def test_a_mismatch_is_an_exception(job: Job) -> None:
+    job.run(2, disagree)
+
+
+def outlive() -> int:
+    with rankmesh.join() as world:
+        if world.rank == 1:
+            world.recv(bytearray(), 0)
+            world.recv(bytearray(), 2)
+            die()
+        world.send(b"", 1)
+        with pytest.raises(rankmesh.PeerLost, match="rank-1") as lost:
+            world.barrier()
+        assert (lost.value.rank, lost.value.name) == (1, "rank-1")
+        world = world.reform()
+        world.barrier()
+        return world.size
+
+
+@both_forms
+def test_a_death_names_the_rank_and_the_rest_reform(job: Job, served: bool) -> None:
+    job.served, job.variables["RANKMESH_MIN_SIZE"] = served, "2"
+    assert job.run(3, outlive) == [2, "died", 2]
+
+
+def interrupt() -> None:
+    with rankmesh.join() as world:
+        if world.rank == 1:
+            with pytest.raises(rankmesh.Aborted, match="rank 0.*KeyboardInterrupt"):
+                world.recv(bytearray(1))
+            return
+        # The thread gets to run only because the call releases the GIL.
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+            world.allreduce(np.ones(1))
+
+
+@both_forms
+def test_ctrl_c_ends_a_call(job: Job, served: bool) -> None:
+    job.served = served
+    job.run(2, interrupt)
+
+
+def harmless_signal() -> None:
+    with rankmesh.join() as world:
+        x = np.ones(1)
+        if world.rank == 0:
+            other = world.dup()
+            signal.signal(signal.SIGALRM, lambda *_: other.send(b"", 1))
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        else:
+            world.dup().recv(bytearray())
+        world.allreduce(x)
+        same(x, 2)
+
+
+def test_a_signal_handler_runs_during_a_call_and_leaves_it_running(job: Job) -> None:
+    job.run(2, harmless_signal)
+
+
+def wait_alone() -> None:
+    with pytest.raises(rankmesh.Timeout, match="timeout of 0.3 s"):
+        rankmesh.join(size=2, timeout=0.3)
+
+
+def test_join_times_out(job: Job) -> None:
+    job.run(1, wait_alone)
+
+
+def fork() -> None:
+    with rankmesh.join() as world:
+        if (child := os.fork()) == 0:
+            try:
+                for call in (world.barrier, rankmesh.join):
+                    with pytest.raises(rankmesh.Closed, match="forked"):
+                        call()
+                world.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        world.barrier()
+
+
+def test_a_call_after_fork_raises(job: Job) -> None:
+    job.run(2, fork)
+
+
+def drop_a_request() -> None:
+    with rankmesh.join() as world:
+        x = np.ones(1 << 20)
+        alive = weakref.ref(x)
+        if world.rank == 1:
+            world.recv(bytearray(), 0)
+            world.allreduce(x)
+            same(x, 2)
+            return
+        world.iallreduce(x)
+        del x
+        gc.collect()
+        assert alive() is not None
+        world.send(b"", 1)
+        until(lambda: world.isend(b"", rankmesh.NO_RANK) and alive() is None)
+
+
+def test_a_dropped_request_keeps_its_buffer_until_it_is_complete(job: Job) -> None:
+    job.run(2, drop_a_request)
+
+
+def change_settings() -> None:
+    etcd = os.environ.pop("RANKMESH_ETCD")
+    with pytest.raises(rankmesh.InvalidArgument, match="half a configuration"):
+        rankmesh.join()
+    with pytest.raises(TypeError, match="min_size"):
+        rankmesh.join(minsize=1)
+    os.environ["RANKMESH_NAME"] = "renamed"
+    with rankmesh.join(etcd=etcd, min_size=1, failure_timeout=7.5) as world:
+        assert world.members[0].name == "renamed"
+
+
+def test_settings_are_read_at_each_join(job: Job) -> None:
+    job.run(1, change_settings)
+
+
+def test_the_command_runs_a_program_that_never_closes_nor_imports_torch(tmp_path: Path) -> None:
+    program = tmp_path / "sum.py"
+    program.write_text(
+        "import sys, numpy, rankmesh\n"
+        "world, x = rankmesh.join(), numpy.full(1 << 22, 7)\n"
+        "world.bcast(x)\n"
+        "print(world.size, x[-1], 'torch' in sys.modules)\n"
+    )
+    command = ["rankmesh", "run", "-n", "2", "--no-prefix", "--", sys.executable, program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "2 7 False\n" * 2, "")

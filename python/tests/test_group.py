@@ -1,0 +1,207 @@
+"""Elastic DDP."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import rankmesh
+from jobs import Job, die, results, until
+from rankmesh.torch import Group, Sampler, Step
+
+SAMPLES, BATCH = 50, 12
+
+
+class Trainer:
+    """A model whose parameters do not depend on how a batch is divided, with a record of its steps in its state."""
+
+    def __init__(self, seed: int) -> None:
+        torch.manual_seed(0)
+        self.x, self.y = torch.randn(SAMPLES, 4, dtype=torch.float64), torch.randn(SAMPLES, 1, dtype=torch.float64)
+        torch.manual_seed(seed)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+        self.model[1].statistics = nn.BatchNorm1d(4, affine=False).double()  # beside the path of the gradients
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 3, 0.9)
+        self.sampler = Sampler(SAMPLES, BATCH, seed=1)
+        self.sizes: list[int] = []
+
+    def group(self, **options: Any) -> Group:
+        return Group(self.model, self.optimizer, self.scheduler, self.sampler, self, **options)
+
+    def state_dict(self) -> list[int]:
+        return self.sizes
+
+    def load_state_dict(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+
+    def compute(self, model: nn.Module, step: Step) -> None:
+        indices, self.size = self.sampler.indices(step), step.size
+        self.model[1].statistics(self.x[step.rank :])
+        ((model(self.x[indices]) - self.y[indices]).square().sum() * self.sampler.scale(step)).backward()
+
+    def apply(self) -> None:
+        self.scheduler.step()
+        self.sizes.append(self.size)
+
+    def summary(self) -> dict[str, Any]:
+        moments = [value.tolist() for state in self.optimizer.state.values() for value in state.values()]
+        return {name: value.tolist() for name, value in self.model.state_dict().items()} | {
+            "moments": moments,
+            "sizes": self.sizes,
+        }
+
+    def check(self, steps: int) -> None:
+        """Compares with one process that took each step once, with no rankmesh."""
+        plain = Trainer(0)
+        for number in range(steps):
+            plain.optimizer.zero_grad()
+            plain.compute(plain.model, SimpleNamespace(number=number, rank=0, size=1))
+            plain.optimizer.step()
+            plain.apply()
+        torch.testing.assert_close(list(self.model.parameters()), list(plain.model.parameters()))
+        assert self.model[1].statistics.num_batches_tracked == len(self.sizes) == steps
+
+
+def churn(index: int, folder: Path) -> dict[str, Any]:
+    trainer, wrappers = Trainer(index), []
+
+    def compute(model: nn.Module, step: Step) -> int:
+        if index == 1 and step.number == 4:
+            trainer.model[0].weight.register_hook(lambda _: die())
+        if step.number == 6:
+            (folder / "shrunk").touch()
+        if step.number > 6 and step.size == 2:
+            time.sleep(0.05)
+        trainer.compute(model, step)
+        dist.all_reduce(count := torch.ones(1))
+        return int(count)
+
+    with trainer.group(on_reform=wrappers.append, ddp={"bucket_cap_mb": 1e-4}, **OPTIONS) as group:
+        while trainer.sizes[4:].count(3) < 4:
+            assert group.step(compute, trainer.apply) == trainer.sizes[-1]
+        group.finish()
+    assert not dist.is_initialized() and len(wrappers) >= (1 if index == 3 else 3)
+    trainer.check(group.committed)
+    return trainer.summary()
+
+
+OPTIONS: dict[str, Any] = {}
+
+
+@pytest.mark.parametrize("served", [False, True], ids=["join", "dial"])
+def test_each_step_once_while_ranks_die_and_join(job: Job, tmp_path: Path, served: bool) -> None:
+    job.served, job.variables["RANKMESH_MIN_SIZE"] = served, "2"
+    ranks = [job.start(index, 3, churn, index, tmp_path) for index in range(3)]
+    until(lambda: (tmp_path / "shrunk").exists() or not ranks[0].process.is_alive())
+    first, dead, *others = results(*ranks, job.start(3, 3, churn, 3, tmp_path))
+    assert dead == "died" and others == [first, first] and first["sizes"][:7] == [3, 3, 3, 3, 2, 2, 2]
+
+
+def until_terminated(folder: Path) -> int:
+    trainer = Trainer(int(os.environ["RANKMESH_NAME"][-1]))
+    with pytest.raises(rankmesh.Left), trainer.group(checkpoint_dir=folder) as group:
+        worker = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[signal.SIGTERM])
+        worker.start()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
+        while True:
+            if group.committed == 5:
+                os.kill(os.getpid(), signal.SIGTERM)
+            group.step(trainer.compute, trainer.apply)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    return group.committed
+
+
+def resume(folder: Path) -> int:
+    trainer = Trainer(7)
+    with trainer.group(checkpoint_dir=folder) as group:
+        resumed = group.committed
+        while group.committed < 11:
+            group.step(trainer.compute, trainer.apply)
+        group.finish()
+    trainer.check(11)
+    return resumed
+
+
+def test_sigterm_saves_and_another_size_resumes(job: Job, tmp_path: Path) -> None:
+    assert job.run(2, until_terminated, tmp_path) == [6, 6]
+    assert job.run(3, resume, tmp_path) == [6, 6, 6]
+
+
+def other_sampler(folder: Path) -> None:
+    trainer = Trainer(0)
+    with trainer.group(checkpoint_dir=folder) as group:
+        group.step(trainer.compute, trainer.apply)
+        group.finish()
+    trainer.sampler = Sampler(SAMPLES, BATCH + 1)
+    with pytest.raises(rankmesh.InvalidArgument, match="the job's sampler has"):
+        trainer.group(checkpoint_dir=folder)
+
+
+def test_a_checkpoint_of_other_settings_is_refused(launch: Job, tmp_path: Path) -> None:
+    launch.run(1, other_sampler, tmp_path)
+
+
+def raise_in_compute() -> None:
+    trainer = Trainer(0)
+    with trainer.group() as group:
+        for error in (ZeroDivisionError, KeyboardInterrupt):
+
+            def fail(model: nn.Module, step: Step, error: type[BaseException] = error) -> None:
+                trainer.compute(model, step)
+                dist.barrier()
+                raise error
+
+            with pytest.raises(error):
+                group.step(fail, trainer.apply)
+            group.step(trainer.compute, trainer.apply)
+        with pytest.raises(rankmesh.InvalidArgument, match="inside a step"):
+            group.step(lambda *_: group.finish())
+        assert group.committed == 2
+    trainer.check(2)
+    with pytest.raises(rankmesh.Closed):
+        group.step(trainer.compute)
+
+
+def test_an_exception_in_compute_comes_out_and_changes_nothing(job: Job) -> None:
+    job.run(1, raise_in_compute)
+
+
+def refusals() -> None:
+    trainer = Trainer(0)
+    with pytest.raises(rankmesh.InvalidArgument, match="RANKMESH_ETCD"):
+        trainer.group()
+    del os.environ["WORLD_SIZE"]
+    for cause, extra in {
+        "needs state_dict": 3,
+        "weights_only": SimpleNamespace(state_dict=SimpleNamespace, load_state_dict=0),
+    }.items():
+        with pytest.raises(rankmesh.InvalidArgument, match=cause):
+            Group(trainer.model, trainer.optimizer, extra)
+    dist.init_process_group("rankmesh", "rankmesh://")
+    with pytest.raises(rankmesh.InvalidArgument, match="do not call init_process_group"):
+        trainer.group()
+
+
+def test_a_group_refuses_what_would_fail_later(launch: Job) -> None:
+    results(launch.start(0, 2, refusals))
+
+
+def test_the_sampler_deals_each_sample_once_whatever_the_sizes() -> None:
+    sampler, passes = Sampler(SAMPLES, BATCH), [[], []]
+    for number in range(2 * sampler.steps_per_pass):
+        size = 1 + number * 3 % 5
+        steps = [SimpleNamespace(number=number, rank=rank, size=size) for rank in range(size)]
+        batch = torch.cat([sampler.indices(step) for step in steps]).tolist()
+        assert sampler.scale(steps[0]) == size / len(batch)
+        passes[number // sampler.steps_per_pass] += batch
+    assert passes[0] != passes[1] and sorted(passes[0]) == sorted(passes[1]) == list(range(SAMPLES))

@@ -16,12 +16,17 @@ func checkpointFile(dir string, step int64) string {
 
 // runTo runs a job to a step, with a directory for each rank.
 func runTo(t *testing.T, steps int, dirs ...string) *job {
+	j := jobTo(t, steps, dirs...)
+	j.run()
+	return j
+}
+
+func jobTo(t *testing.T, steps int, dirs ...string) *job {
 	j := newJob(t, len(dirs))
 	j.done = func(l *ledger) bool { return len(l.Sizes) >= steps }
 	j.setUp = func(r *rank) {
 		r.options = append(r.options, elastic.CheckpointDir(dirs[r.id]), elastic.CheckpointEvery(2))
 	}
-	j.run()
 	return j
 }
 

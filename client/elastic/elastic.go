@@ -24,8 +24,8 @@ package elastic
 import (
 	"context"
 	"errors"
-	"io"
-	"os/signal"
+	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
@@ -49,15 +49,6 @@ var (
 	ErrStateLost = commit.ErrStateLost
 )
 
-// State is all that a newcomer needs to take part: weights, the optimizer's
-// moments, the place in the data. Its length may change as the job goes on.
-type State interface {
-	// Save writes the state and does not change it.
-	Save(io.Writer) error
-	// Load replaces the whole state by what Save wrote on some rank.
-	Load(io.Reader) error
-}
-
 // A Step is one attempt at a step.
 type Step struct {
 	// Number counts from 0: it is the number of steps committed before.
@@ -65,7 +56,31 @@ type Step struct {
 	// Comm is the world. Its rank and size can change between attempts.
 	Comm *client.Comm
 
-	_ struct{}
+	shards *holdings
+}
+
+// holdings is behind a pointer so that a Step stays comparable.
+type holdings struct {
+	held    []int
+	holders [][]int
+}
+
+// Held returns this rank's shards, ascending. The step's apply must update each
+// of them: they do not change before it has run.
+func (s Step) Held() []int {
+	if s.shards == nil {
+		return nil
+	}
+	return slices.Clone(s.shards.held)
+}
+
+// Holders returns the ranks that hold a shard, or nil if there is no such shard.
+// The first is its owner, for work that one of them does for all.
+func (s Step) Holders(shard int) []int {
+	if s.shards == nil || shard < 0 || shard >= len(s.shards.holders) {
+		return nil
+	}
+	return slices.Clone(s.shards.holders[shard])
 }
 
 // A Group is one rank's part in an elastic job. Only Leave may be called
@@ -75,7 +90,8 @@ type Group struct {
 	machine *commit.Machine
 	busy    bool
 	ended   error // what calls return once the rank has left or closed
-	release func()
+	// settled is the last step that needs no storing as the rank stops.
+	settled int64
 }
 
 // New returns once this rank holds the job's state. That comes from a running
@@ -93,23 +109,21 @@ func New(ctx context.Context, c *client.Comm, s State, opts ...Option) (*Group, 
 	if ctx == nil || c.Size() == 0 || s == nil {
 		return nil, errors.Join(fault.Invalid("elastic.New needs a context, a world from Join or Dial, and a State, and one is nil"), c.Close())
 	}
-	o, err := resolve(opts)
-	g := &Group{world: world{comm: c, state: s, log: backendOf(c).Logger(), onReform: o.onReform}}
-	if err == nil {
-		g.world.saver, err = newSaver(o, s, g.world.log)
+	o, err := resolve(s, opts)
+	g := &Group{world: world{onReform: o.onReform, log: backendOf(c).Logger()}}
+	w := &g.world
+	if w.parts = newParts(s); err == nil {
+		err = w.saver.open(ctx, o, w.parts, w.log)
 	}
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
-	g.world.saver.record = g.world.record
-	g.machine = commit.New(&g.world)
-	if len(o.signals) > 0 {
-		g.world.leave, g.release = signal.NotifyContext(context.Background(), o.signals...)
-	} else {
-		g.world.leave, g.release = context.WithCancel(context.Background())
-	}
-	g.world.leave, g.world.askToLeave = context.WithCancel(g.world.leave)
-	if err := g.run(ctx, func() error { return g.machine.Start(ctx) }); err != nil {
+	g.machine = commit.New(w, commit.Config{Layout: o.layout, VerifyEvery: o.verifyEvery, Seed: rand.Uint64()})
+	w.saver.record = w.record
+	w.onLongWait = func() { g.logFailure(g.store()) }
+	w.enter(backendOf(c))
+	w.watchdog.start(o, w.dir != nil, w.log)
+	if err := g.run(ctx, g.machine.Start); err != nil {
 		return nil, errors.Join(err, g.Close())
 	}
 	return g, nil
@@ -120,35 +134,44 @@ func New(ctx context.Context, c *client.Comm, s State, opts ...Option) (*Group, 
 // the result, it calls apply, which changes the State and does not communicate.
 // The commit costs one allreduce of a few bytes.
 //
-// If another rank fails, compute runs again in the next epoch, so it must pass
-// on the errors of its collectives, wrapped with %w if at all. apply runs once.
+// If another rank fails, the context of compute ends, and compute runs again in
+// the next epoch. So it must pass on the errors of its collectives and of that
+// context, wrapped with %w if at all. apply runs once.
 // After an eviction the rank copies the state anew, and if all holders were
-// lost, Step goes back to a checkpoint and returns nil without a step: so
+// lost, it goes back to a checkpoint. Step may then return nil without a step: so
 // count steps by [Group.Committed] and [Step.Number].
 //
-// Step returns an error of compute or apply, a mismatch, the end of ctx, or the
-// last error of a step that keeps failing. The other ranks then carry on once
-// this one has called Step again or Close. If Step was interrupted after
-// compute, the next call may commit that step, with the earlier apply.
+// Step returns an error of compute or apply, the end of ctx, or the last error of
+// a step that keeps failing, after it has stored the committed steps. The other
+// ranks then carry on once this one has called Step again or Close. If Step was
+// interrupted after compute, the next call may commit that step, with the earlier
+// apply.
+//
+// A rank whose calls differ from the others' gets [client.ErrMismatch], and is
+// out of the job. Ranks that have committed a step outvote newcomers, and then
+// the majority wins. Without one, all get the error.
 func (g *Group) Step(ctx context.Context, compute func(context.Context, Step) error, apply func() error) error {
 	if compute == nil || apply == nil {
 		return fault.Invalid("Step needs both a compute and an apply function")
 	}
-	return g.run(ctx, func() error {
+	return g.run(ctx, func(ctx context.Context) error {
 		start := time.Now()
 		err := g.machine.Step(ctx, func() error {
-			return compute(ctx, Step{Number: g.Committed(), Comm: g.world.comm})
+			s := Step{Number: g.Committed(), Comm: g.world.comm}
+			if held, holders := g.machine.Shards(); holders != nil {
+				s.shards = &holdings{held, holders}
+			}
+			return g.world.watchdog.inEpoch(func(ctx context.Context) error { return compute(ctx, s) })
 		}, apply)
 		if err == nil {
 			g.world.record(recorder.Step, g.Committed(), start, nil)
-			g.world.saver.saveIfDue(g.Committed())
 		}
 		return err
 	})
 }
 
-// run guards a call, and saves what can be saved if the rank cannot go on.
-func (g *Group) run(ctx context.Context, f func() error) error {
+// run guards a call, and stores what it can if the rank may not go on.
+func (g *Group) run(ctx context.Context, f func(context.Context) error) error {
 	switch {
 	case !g.valid() || ctx == nil:
 		return fault.Invalid("the group or the context is nil; use a group from elastic.New")
@@ -159,35 +182,50 @@ func (g *Group) run(ctx context.Context, f func() error) error {
 	}
 	g.busy = true
 	defer func() { g.busy = false }()
-	err := f()
+	err := g.world.watchdog.during(ctx, f)
 	switch {
-	case errors.Is(err, ErrLeft) && g.world.othersStay:
+	case err == nil:
+	case errors.Is(err, ErrFinished):
+		g.settled = g.Committed()
+	case g.machine.Excluded():
+		g.ended = err
+		_ = g.world.comm.Close() // it could only repeat the mismatch
+	case errors.Is(err, ErrLeft) && g.machine.Relieved():
 		// The others wait for this rank to go, so its checkpoint comes second.
 		g.ended = err
 		g.logFailure(g.world.comm.Close())
-		g.logFailure(g.save())
+		if g.world.saver.shards > 0 {
+			g.settled = g.Committed() // it has handed its shards over
+		}
+		g.logFailure(g.store())
 	case errors.Is(err, ErrLeft):
 		// A new run may start as soon as the last rank has gone.
 		g.ended = err
-		if err := errors.Join(g.save(), g.world.comm.Close()); err != nil {
-			return err
+		if err := g.store(); err != nil {
+			return errors.Join(err, g.world.comm.Close())
 		}
-	case errors.Is(err, membership.ErrWiped):
-		g.logFailure(g.save())
+		g.logFailure(g.world.comm.Close())
+	default:
+		g.logFailure(g.store())
 	}
 	return err
 }
 
-func (g *Group) save() error {
-	if p := g.machine.Progress(); p.HasState {
-		return g.world.saver.save(p.Applied)
+// store puts the committed steps in a checkpoint, unless they are in one.
+func (g *Group) store() error {
+	if g.settled == g.Committed() || !g.machine.Trusted() {
+		return nil
 	}
-	return nil
+	err := g.machine.Store(context.Background())
+	if err == nil {
+		g.settled = g.Committed()
+	}
+	return err
 }
 
 func (g *Group) logFailure(err error) {
 	if err != nil {
-		g.world.log.Error("could not leave in good order", "error", err)
+		g.world.log.Error("could not stop in good order", "error", err)
 	}
 }
 
@@ -221,34 +259,41 @@ func (g *Group) Size() int {
 
 // Leave does what SIGTERM does. The rank takes part in one more commit, which
 // tells the others, and the Step after that returns [ErrLeft]. A rank that is
-// waiting for an epoch leaves within two seconds.
+// waiting for an epoch leaves within two seconds. With checkpoints on, it gives up
+// a step that has not committed after 15 seconds.
 func (g *Group) Leave() {
 	if g.valid() {
-		g.world.askToLeave()
+		g.world.watchdog.askToLeave()
 	}
 }
 
-// Finish writes a last checkpoint and records that the job is complete, so that
-// waiting and restarted ranks get [ErrFinished]. Every rank calls it after the
-// same step, but it waits for no other.
+// Finish waits until every rank has called it and the last step is in a
+// checkpoint, if those are on. It then records that the job is complete, so that
+// waiting and restarted ranks get [ErrFinished]. A rank that calls it while the
+// others go on stepping gets [client.ErrMismatch], and is out of the job.
 func (g *Group) Finish(ctx context.Context) error {
-	return g.run(ctx, func() error {
-		if g.world.saver.writer {
-			if err := g.save(); err != nil {
-				return err
-			}
+	return g.run(ctx, func(ctx context.Context) error {
+		err := g.machine.Finish(ctx)
+		if err == nil {
+			g.settled = g.Committed()
 		}
-		return g.machine.Finish(ctx)
+		return err
 	})
 }
 
-// Close leaves the job. It is idempotent and safe on nil.
-func (g *Group) Close() error {
+// Close leaves the job. Unless the job has finished, it first stores the
+// committed steps, so the State must still be whole. It is idempotent and safe
+// on nil.
+func (g *Group) Close() (err error) {
 	if !g.valid() {
 		return nil
 	}
+	if g.ended == nil && !g.busy {
+		err = g.store()
+	}
 	g.ended = fault.New(fault.ErrClosed, "the elastic group is closed")
-	g.world.askToLeave()
-	g.release()
-	return g.world.comm.Close()
+	err = errors.Join(err, g.world.comm.Close())
+	g.world.saver.wait()
+	g.world.watchdog.stop()
+	return err
 }

@@ -2,6 +2,7 @@ package elastic_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/gob"
 	"errors"
@@ -53,7 +54,12 @@ type rank struct {
 	id      int
 	state   ledger
 	options []elastic.Option
-	err     error
+	// wrap, if set, gives the State that the group gets, and done overrides the job's.
+	wrap     func(*ledger) elastic.State
+	done     func(*ledger) bool
+	counters *counters       // its shards, if it has any
+	ctx      context.Context // of its latest compute
+	err      error
 }
 
 // A job runs the ledger on a cluster. Its hooks may be nil.
@@ -92,9 +98,11 @@ func (j *job) logged(text string) bool {
 }
 
 func (j *job) awaitLog(text string) {
-	for deadline := time.Now().Add(time.Minute); !j.logged(text); time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(30 * time.Second); !j.logged(text); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
-			j.t.Errorf("the log never said %q", text)
+			j.mu.Lock()
+			defer j.mu.Unlock()
+			j.t.Errorf("the log never said %q:\n%s", text, &j.log)
 			return
 		}
 	}
@@ -107,7 +115,7 @@ func (j *job) run() {
 
 // program keeps its error for the test to judge.
 func (j *job) program(ctx context.Context, c *client.Comm) error {
-	r := &rank{options: []elastic.Option{elastic.LeaveOn()}}
+	r := &rank{options: []elastic.Option{elastic.LeaveOn()}, wrap: func(l *ledger) elastic.State { return l }, done: j.done}
 	if _, err := fmt.Sscanf(c.Members()[c.Rank()].Name, "rank-%d", &r.id); err != nil {
 		return err
 	}
@@ -117,10 +125,10 @@ func (j *job) program(ctx context.Context, c *client.Comm) error {
 	if j.setUp != nil {
 		j.setUp(r)
 	}
-	if r.Group, r.err = elastic.New(ctx, c, &r.state, r.options...); r.err != nil {
+	if r.Group, r.err = elastic.New(ctx, c, r.wrap(&r.state), r.options...); r.err != nil {
 		return nil
 	}
-	for r.err == nil && !j.done(&r.state) {
+	for r.err == nil && !r.done(&r.state) {
 		r.err = j.step(ctx, r)
 	}
 	if r.err == nil {
@@ -131,20 +139,25 @@ func (j *job) program(ctx context.Context, c *client.Comm) error {
 }
 
 func (j *job) step(ctx context.Context, r *rank) error {
-	var taken []int
+	var taken, held []int
 	return r.Step(ctx, func(ctx context.Context, s elastic.Step) error {
 		if s.Number != int64(len(r.state.Sizes)) {
 			return fmt.Errorf("step %d follows %d steps", s.Number, len(r.state.Sizes))
 		}
-		if j.during != nil {
+		if r.ctx = ctx; j.during != nil {
 			if err := j.during(r, s); err != nil {
 				return err
 			}
 		}
-		taken = make([]int, s.Comm.Size())
+		taken, held = make([]int, s.Comm.Size()), s.Held()
 		return client.Allgather(ctx, s.Comm, []int{len(r.state.Samples) + s.Comm.Rank()}, taken)
 	}, func() error {
 		r.state.Samples, r.state.Sizes = append(r.state.Samples, taken...), append(r.state.Sizes, len(taken))
+		if r.counters != nil {
+			for _, shard := range held {
+				r.counters.shards[shard]++
+			}
+		}
 		return nil
 	})
 }
@@ -176,6 +189,12 @@ func (j *job) failed(id int, class error, texts ...string) {
 	if !errors.Is(err, class) || slices.ContainsFunc(texts, func(s string) bool { return !strings.Contains(err.Error(), s) }) {
 		j.t.Fatalf("rank %d: got %v, want %v and %q", id, err, class, texts)
 	}
+}
+
+// failedWith is failed for an error of any class.
+func (j *job) failedWith(id int, texts ...string) {
+	j.t.Helper()
+	j.failed(id, cmp.Or(j.ranks[id].err, errors.New("an error")), texts...)
 }
 
 func (j *job) sizes(l *ledger, want ...int) {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
+	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
@@ -15,11 +16,16 @@ import (
 type Option struct{ apply func(*options) }
 
 type options struct {
-	onReform []func(context.Context, *client.Comm) error
-	signals  []os.Signal
-	dir      string
-	every    int64
-	interval time.Duration
+	onReform    []func(context.Context, *client.Comm) error
+	signals     []os.Signal
+	dir         string
+	every       int64
+	interval    time.Duration
+	blocking    bool
+	verifyEvery int64
+	stepTimeout time.Duration
+	layout      commit.Layout
+	sharded     bool
 }
 
 // OnReform calls f on every rank of each epoch, the first included, once all
@@ -39,7 +45,8 @@ func OnReform(f func(ctx context.Context, world *client.Comm) error) Option {
 // directory or have one each, but no two jobs may share one.
 func CheckpointDir(dir string) Option { return Option{func(o *options) { o.dir = dir }} }
 
-// CheckpointEvery writes a checkpoint at each multiple of a number of steps.
+// CheckpointEvery writes a checkpoint at each multiple of a number of steps. One
+// that falls due while the last is still being written follows as soon as it can.
 func CheckpointEvery(steps int64) Option { return Option{func(o *options) { o.every = steps }} }
 
 // CheckpointInterval writes a checkpoint whenever d has passed since the last.
@@ -47,25 +54,63 @@ func CheckpointEvery(steps int64) Option { return Option{func(o *options) { o.ev
 // [CheckpointEvery] is given.
 func CheckpointInterval(d time.Duration) Option { return Option{func(o *options) { o.interval = d }} }
 
+// CheckpointBlocking makes the job wait while a checkpoint goes from Save to the
+// disk. Otherwise the writer keeps a saved copy of its state in memory, and writes
+// that in the background. RANKMESH_CHECKPOINT_BLOCKING=true does the same.
+func CheckpointBlocking() Option { return Option{func(o *options) { o.blocking = true }} }
+
+// StepTimeout evicts a rank that keeps the others waiting for d while it is in
+// no call. Copies of the state and checkpoints do not count, and the last holder
+// of any part of the state stays. The evicted process never rejoins: its Step
+// gives [client.ErrEvicted], and its liveness probe fails. The default, also for
+// 0, is RANKMESH_STEP_TIMEOUT, and without that there is no limit.
+func StepTimeout(d time.Duration) Option { return Option{func(o *options) { o.stepTimeout = d }} }
+
+// VerifyEvery compares the ranks' states at each multiple of a number of steps,
+// and in Finish, which needs a Save that gives equal bytes for equal states. A
+// rank that differs from most is named in the log and copies the state anew. With
+// no majority, all get [client.ErrMismatch] and nothing is saved. 0 turns it off.
+func VerifyEvery(steps int64) Option { return Option{func(o *options) { o.verifyEvery = steps }} }
+
+// Shards says that the state, which must be [Sharded], has count shards, from 1
+// to 65,536. Each is on min(copies, ranks) ranks, on different nodes where it can
+// be. The count is fixed for the job and its checkpoints.
+func Shards(count, copies int) Option {
+	return Option{func(o *options) { o.layout, o.sharded = commit.Layout{Shards: count, Copies: copies}, true }}
+}
+
+const maxShards = 1 << 16
+
 // LeaveOn sets the signals that make the rank leave, in place of SIGTERM.
 // With none, the group handles no signal.
 func LeaveOn(signals ...os.Signal) Option { return Option{func(o *options) { o.signals = signals }} }
 
-func resolve(opts []Option) (options, error) {
+func resolve(s State, opts []Option) (options, error) {
 	o := options{signals: []os.Signal{syscall.SIGTERM}}
 	for _, opt := range opts {
 		if opt.apply != nil {
 			opt.apply(&o)
 		}
 	}
-	if o.every < 0 || o.interval < 0 {
+	switch _, sharded := s.(Sharded); {
+	case o.every < 0 || o.interval < 0:
 		return o, fault.Invalid("checkpoints are set to every %d steps and every %v: neither can be negative", o.every, o.interval)
+	case o.stepTimeout < 0:
+		return o, fault.Invalid("StepTimeout(%v): give a duration, or 0 for the default", o.stepTimeout)
+	case o.verifyEvery < 0:
+		return o, fault.Invalid("VerifyEvery(%d): give a number of steps, or 0 for never", o.verifyEvery)
+	case o.sharded && (o.layout.Shards < 1 || o.layout.Shards > maxShards || o.layout.Copies < 1):
+		return o, fault.Invalid("Shards(%d, %d): give 1 to %d shards, and at least 1 copy", o.layout.Shards, o.layout.Copies, maxShards)
+	case o.sharded && !sharded:
+		return o, fault.Invalid("Shards needs a state that implements elastic.Sharded, and %T does not", s)
 	}
 	var env settings.Reader
 	if o.dir == "" {
 		o.dir = env.Get("CHECKPOINT_DIR")
 	}
 	settings.Fill(&env, &o.interval, "CHECKPOINT_INTERVAL", settings.Duration)
+	settings.Fill(&env, &o.stepTimeout, "STEP_TIMEOUT", settings.Duration)
+	settings.Fill(&env, &o.blocking, "CHECKPOINT_BLOCKING", settings.Bool)
 	if o.every == 0 && o.interval == 0 {
 		o.interval = time.Minute
 	}

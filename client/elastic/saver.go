@@ -1,41 +1,61 @@
 package elastic
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"log/slog"
+	"os"
+	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/checkpoint"
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
 	"github.com/rankmesh/rankmesh/internal/recorder"
+	"github.com/rankmesh/rankmesh/internal/settings"
 )
 
 // A saver decides when to write checkpoints, and which to trust.
 type saver struct {
 	dir      *checkpoint.Dir // nil without checkpoints
-	state    State
+	state    parts
 	log      *slog.Logger
 	record   func(kind recorder.Kind, steps int64, start time.Time, err error)
+	power    *outage.Switch
+	shards   int
 	every    int64
 	interval time.Duration
+	blocking bool
+
 	// writer is set on the first rank of those that share a directory.
 	writer bool
+	by     checkpoint.Record
 	last   time.Time
+	owed   bool // a multiple of every has passed without a checkpoint
+
+	memory  blocks
+	writing chan struct{} // closed once the background write is over; nil before the first
+	stored  atomic.Pointer[commit.Checkpoint]
 }
 
-func newSaver(o options, s State, log *slog.Logger) (saver, error) {
-	v := saver{state: s, log: log, every: o.every, interval: o.interval, last: time.Now()}
+func (s *saver) open(ctx context.Context, o options, state parts, log *slog.Logger) (err error) {
+	s.state, s.log, s.power, s.last = state, log, outage.From(ctx), time.Now()
+	s.shards, s.every, s.interval, s.blocking = o.layout.Shards, o.every, o.interval, o.blocking
 	if o.dir == "" {
-		return v, nil
+		return nil
 	}
-	var err error
-	if v.dir, err = checkpoint.Open(o.dir); err != nil {
-		return v, fault.Invalid("cannot keep checkpoints in %q (%v): set RANKMESH_CHECKPOINT_DIR to a writable directory", o.dir, err)
+	if s.dir, err = checkpoint.Open(ctx, o.dir); err != nil {
+		return fault.Invalid("cannot keep checkpoints in %q (%v): set RANKMESH_CHECKPOINT_DIR to a directory in which files can be written and renamed", o.dir, err)
 	}
-	return v, nil
+	host, _ := os.Hostname() // the record can do without
+	program, _ := os.Executable()
+	s.by = checkpoint.Record{Job: new(settings.Reader).Get("JOB"), Host: host, Program: filepath.Base(program)}
+	return nil
 }
 
 func (s *saver) directory() uint64 {
@@ -45,67 +65,175 @@ func (s *saver) directory() uint64 {
 	return s.dir.ID()
 }
 
-// saveIfDue only logs a failure: a full disk is no reason to stop a job whose
+// due returns this rank's vote on a checkpoint after a step. The parts of a
+// sharded one must be of one step, so any rank can ask for it or put it off.
+func (s *saver) due(step int64) (wanted, writing bool) {
+	if s.dir == nil || !s.writer && s.shards == 0 {
+		return false, false
+	}
+	s.owed = s.owed || s.every > 0 && step%s.every == 0
+	wanted = s.owed || s.interval > 0 && time.Since(s.last) >= s.interval
+	if s.writing != nil {
+		select {
+		case <-s.writing:
+		default:
+			return false, s.shards > 0
+		}
+	}
+	return wanted, false
+}
+
+// wait returns once no checkpoint is being written in the background.
+func (s *saver) wait() {
+	if s.writing != nil {
+		<-s.writing
+	}
+}
+
+// Snapshot only logs a failure: a full disk is no reason to stop a job whose
 // ranks all hold its state.
-func (s *saver) saveIfDue(step int64) {
-	if s.writer && (s.every > 0 && step%s.every == 0 || s.interval > 0 && time.Since(s.last) >= s.interval) {
-		if err := s.save(step); err != nil {
+func (s *saver) Snapshot(ctx context.Context, c commit.Checkpoint, complete int64) {
+	defer func() { s.owed, s.last = false, time.Now() }()
+	logFailure := func(err error) {
+		if err != nil {
 			s.log.Error("the job goes on without this checkpoint", "error", err)
 		}
 	}
+	if s.blocking || len(c.Parts) == 0 {
+		logFailure(s.Store(ctx, c, complete))
+		return
+	}
+	start := time.Now()
+	saved, size, err := s.memory.fill(c.Parts, s.state.save)
+	by, done := s.by, make(chan struct{})
+	write := func() {
+		defer close(done)
+		logFailure(s.write(context.WithoutCancel(ctx), c, complete, by, saved))
+	}
+	switch {
+	case err != nil:
+		s.record(recorder.Checkpoint, c.Step, start, err)
+		logFailure(err)
+	case size <= blockBytes: // too little to wait long for, so it is never put off
+		write()
+	default:
+		s.writing = done
+		go write()
+	}
 }
 
-func (s *saver) save(step int64) error {
-	if s.dir == nil {
+func (s *saver) Store(ctx context.Context, c commit.Checkpoint, complete int64) error {
+	s.wait()
+	if s.dir == nil || len(c.Parts) == 0 {
 		return nil
 	}
-	defer func() { s.last = time.Now() }()
-	start := time.Now()
-	err := s.dir.Write(step, s.state.Save)
-	if s.record(recorder.Checkpoint, step, start, err); err != nil {
-		return fmt.Errorf("rankmesh: %w", err)
+	return s.write(ctx, c, complete, s.by, s.state.save)
+}
+
+func (s *saver) write(ctx context.Context, c commit.Checkpoint, complete int64, by checkpoint.Record, save func(int, io.Writer) error) (err error) {
+	defer func(start time.Time) { s.record(recorder.Checkpoint, c.Step, start, err) }(time.Now())
+	for _, part := range c.Parts {
+		if s.power != nil && s.power.Dead() {
+			return fault.New(fault.ErrClosed, "the rank was killed")
+		}
+		f := checkpoint.File{Step: c.Step, Part: part, Shards: c.Shards, History: c.History}
+		if err := s.dir.Store(ctx, f, by, func(w io.Writer) error { return save(part, w) }); err != nil {
+			return fmt.Errorf("rankmesh: %w", err)
+		}
 	}
+	s.stored.Store(&c)
+	s.dir.Prune(c.Step, complete)
 	return nil
 }
 
-// newest returns the step of the newest sound checkpoint.
-func (s *saver) newest() (int64, error) {
-	if s.dir == nil {
-		return commit.NoCheckpoint, nil
+func (s *saver) Stored() commit.Checkpoint {
+	if c := s.stored.Load(); c != nil {
+		return *c
 	}
-	steps, err := s.dir.Steps()
-	if err != nil {
-		return 0, fmt.Errorf("rankmesh: looking for checkpoints: %w", err)
-	}
-	if len(steps) == 0 {
-		return commit.NoCheckpoint, nil
-	}
-	for _, step := range steps {
-		err := s.dir.Read(step, nil)
-		if err == nil {
-			return step, nil
-		}
-		if errors.Is(err, checkpoint.ErrNewer) {
-			return 0, fmt.Errorf("rankmesh: %w", err)
-		}
-		s.log.Warn("skipping a damaged checkpoint", "error", err)
-	}
-	return commit.DamagedCheckpoints, nil
+	return commit.Checkpoint{}
 }
 
-func (s *saver) restore(step int64) error {
+// Newest passes over damaged files only. One that cannot be read may be sound,
+// and going back to an older one would lose work.
+func (s *saver) Newest() (int64, error) {
+	found, err := s.Checkpoints()
+	newest := int64(commit.NoCheckpoint)
+	for _, c := range found {
+		if c.Shards > 0 {
+			return 0, fault.New(fault.ErrMismatch, "checkpoint %q has %d shards, but this job has none: pass elastic.Shards, "+
+				"or move the checkpoints away to start afresh", s.dir.Path(c.Step), c.Shards)
+		}
+		switch err := s.dir.Read(c.Step, nil); {
+		case err == nil:
+			return c.Step, nil
+		case errors.Is(err, checkpoint.ErrDamaged):
+			s.log.Warn("skipping a damaged checkpoint", "error", err)
+			newest = commit.DamagedCheckpoints
+		case !errors.Is(err, fs.ErrNotExist):
+			return 0, unreadable(err)
+		}
+	}
+	return newest, err
+}
+
+func unreadable(err error) error {
+	if errors.Is(err, checkpoint.ErrNewer) {
+		return fmt.Errorf("rankmesh: %w", err)
+	}
+	return fmt.Errorf("rankmesh: cannot read the checkpoints: %w", err)
+}
+
+// Checkpoints lists the newest first. A file whose header is damaged is listed as
+// an unsharded checkpoint in an unsharded job, and as no part in a sharded one.
+func (s *saver) Checkpoints() (found []commit.Checkpoint, err error) {
+	if s.wait(); s.dir == nil {
+		return nil, nil
+	}
+	files, err := s.dir.Files()
+	if err != nil {
+		return nil, unreadable(err)
+	}
+	for _, f := range files {
+		described, err := s.dir.Describe(f.Step, f.Part)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue // another rank has pruned it
+		}
+		if err == nil && described.Shards != s.shards {
+			err = s.dir.ReadPart(f.Step, f.Part, nil) // only a sound file is evidence of another layout
+		}
+		c := commit.Checkpoint{Step: f.Step, History: described.History, Shards: described.Shards, Parts: []int{f.Part}}
+		if errors.Is(err, checkpoint.ErrDamaged) {
+			if c = (commit.Checkpoint{Step: f.Step}); s.shards > 0 {
+				s.log.Warn("skipping a damaged checkpoint", "error", err)
+			}
+		} else if err != nil {
+			return nil, unreadable(err)
+		}
+		if n := len(found) - 1; n >= 0 && found[n].Step == c.Step && found[n].History == c.History && found[n].Shards == c.Shards {
+			found[n].Parts = append(found[n].Parts, c.Parts...)
+		} else {
+			found = append(found, c)
+		}
+	}
+	return found, nil
+}
+
+func (s *saver) Restore(step int64, part int) error {
 	start := time.Now()
-	err := s.dir.Read(step, func(r io.Reader) error { return load(s.state, r) })
+	err := s.dir.ReadPart(step, part, func(r io.Reader) error { return s.state.load(part, r) })
 	if s.record(recorder.Restore, step, start, err); err != nil {
 		return fmt.Errorf("rankmesh: %w", err)
 	}
-	s.log.Info("resumed from a checkpoint", "file", s.dir.Path(step), "steps", step)
-	return nil
-}
-
-func load(s State, r io.Reader) error {
-	if err := s.Load(r); err != nil {
-		return fmt.Errorf("%w: %w", commit.ErrLoading, err)
+	if part != commit.Common {
+		return nil
 	}
+	// It is a warning because the directory may be another job's.
+	details := []any{"file", s.dir.Path(step), "steps", step}
+	if r, ok := s.dir.Record(step); ok {
+		details = append(details, "written", r.Time.Format(time.RFC3339), "by", r.String())
+	} else if info, err := os.Stat(s.dir.Path(step)); err == nil {
+		details = append(details, "written", info.ModTime().UTC().Format(time.RFC3339), "by", "a rank that left no record")
+	}
+	s.log.Warn("resumed from a checkpoint", details...)
 	return nil
 }

@@ -2,8 +2,10 @@ package elastic
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"log/slog"
+	"math"
 	"slices"
 	"time"
 
@@ -12,37 +14,65 @@ import (
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 )
 
 // world gives the commit protocol its links, its state and its checkpoints.
 type world struct {
-	comm       *client.Comm
-	state      State
-	log        *slog.Logger
-	saver      saver
-	onReform   []func(context.Context, *client.Comm) error
-	leave      context.Context // ends when the rank is asked to leave
-	askToLeave func()
-	othersStay bool // in the last vote
-	ownVolumes bool // the ranks' checkpoint folders differ
+	parts
+	saver
+	watchdog watchdog
+	log      *slog.Logger
+
+	comm *client.Comm
+	// streams carries copies of the state, apart from the program's messages.
+	streams    *client.Comm
+	audit      *audit // nil unless the epoch has had one
 	votes      [3]uint8
+	ownVolumes bool // the ranks' checkpoint directories differ
+
+	onReform   []func(context.Context, *client.Comm) error
+	onLongWait func()
 }
 
-// leaveGrace is how long a leaving rank waits for an epoch in which to say so.
-const leaveGrace = 2 * time.Second
+// These are variables so that tests need not wait as long.
+var (
+	// leaveGrace is how long a leaving rank waits for an epoch in which to say so.
+	leaveGrace = 2 * time.Second
+	// longWait is how long a rank waits for an epoch before it stores its state,
+	// and for the others to call Finish before it asks for a new epoch.
+	longWait = 10 * time.Second
+)
+
+func (w *world) enter(next backend.Comm) {
+	w.comm, w.streams, w.audit = commOf(next), nil, nil
+	w.by.Rank, w.by.Ranks = next.Members()[next.Rank()].Name, next.Size()
+	w.watchdog.enter(next)
+}
 
 func (w *world) Reform(ctx context.Context, p membership.Progress) error {
-	w.othersStay = false
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(w.leave, func() {
+	defer context.AfterFunc(w.watchdog.leave, func() {
 		w.Pause(ctx, leaveGrace)
 		cancel(ErrLeft)
 	})()
-	next, err := backendOf(w.comm).Reform(ctx, p)
+	var next backend.Comm
+	var err error
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		next, err = backendOf(w.comm).Reform(ctx, p)
+	}()
+	select {
+	case <-done:
+	case <-time.After(longWait):
+		w.onLongWait()
+		<-done
+	}
 	switch {
 	case err == nil:
-		w.comm = (*client.Comm)(backend.NewHandle(next))
+		w.enter(next)
 		w.log.Info("the job goes on", "epoch", next.Epoch(), "rank", next.Rank(), "size", next.Size())
 	case errors.Is(context.Cause(ctx), ErrLeft):
 		return fault.New(ErrLeft, "this rank was asked to stop, and did so while it waited for an epoch")
@@ -56,51 +86,139 @@ func (w *world) Verdict() membership.Verdict { return backendOf(w.comm).Verdict(
 func (w *world) Rank() int                   { return w.comm.Rank() }
 func (w *world) Failed() bool                { return backendOf(w.comm).Err() != nil }
 func (w *world) Abort(reason string)         { backendOf(w.comm).Abort(client.ErrAborted, reason) }
-func (w *world) Checkpoint() (int64, error)  { return w.saver.newest() }
-func (w *world) Restore(step int64) error    { return w.saver.restore(step) }
 
 func (w *world) Finish(ctx context.Context, p membership.Progress) error {
 	return backendOf(w.comm).Finish(ctx, p)
 }
 
-func (w *world) Ballot() commit.Ballot {
-	leaving := w.leave.Err() != nil
-	return commit.Ballot{Wanted: backendOf(w.comm).Wanted(), Leaving: leaving, Staying: !leaving}
+func (w *world) Warn(message string, cause error) {
+	if cause == nil {
+		w.log.Warn(message)
+	} else {
+		w.log.Warn(message, "error", cause)
+	}
+}
+
+func (w *world) Ballot(step int64) commit.Ballot {
+	leaving := w.watchdog.leave.Err() != nil
+	b := commit.Ballot{Wanted: backendOf(w.comm).Wanted(), Leaving: leaving, Staying: !leaving}
+	b.Checkpoint, b.Writing = w.due(step)
+	return b
 }
 
 var voteLabel = client.WithLabel("elastic commit")
 
+// Vote has the first protocol's flags in the lowest bit of each byte, and the
+// others in the next.
 func (w *world) Vote(ctx context.Context, b commit.Ballot) (commit.Ballot, error) {
 	v := w.votes[:]
-	for i, flag := range [...]bool{b.Wanted, b.Leaving, b.Staying} {
-		if v[i] = 0; flag {
-			v[i] = 1
+	clear(v)
+	flags := [...]*bool{&b.Wanted, &b.Leaving, &b.Staying, &b.Verify, &b.Checkpoint, &b.Writing}
+	for i, flag := range flags {
+		if *flag {
+			v[i%3] |= 1 << (i / 3)
 		}
 	}
 	err := client.Allreduce(ctx, w.comm, v, v, client.BitOr, voteLabel)
-	all := commit.Ballot{Wanted: v[0] != 0, Leaving: v[1] != 0, Staying: v[2] != 0}
-	if w.othersStay = all.Staying; err == nil {
-		backendOf(w.comm).Committed()
+	for i, flag := range flags {
+		*flag = v[i%3]&(1<<(i/3)) != 0
 	}
-	return all, err
+	if err != nil {
+		return b, err
+	}
+	w.watchdog.timed.Store(true)
+	if backendOf(w.comm).Committed(); w.audit != nil {
+		w.audit.over.Store(true)
+	}
+	return b, nil
 }
 
-func (w *world) Exchange(ctx context.Context, own commit.Offer) ([]commit.Offer, error) {
-	own.Directory = w.saver.directory()
-	offers := make([]commit.Offer, w.comm.Size())
-	if err := client.Allgather(ctx, w.comm, []commit.Offer{own}, offers, client.WithLabel("elastic start")); err != nil {
+// An offer is a commit.Offer as it travels. Ranks compare its fields' names and
+// types, so those cannot change. The first release sends zeros as padding and
+// ignores it; later ones put their protocol's number in its first byte.
+type offer struct {
+	Applied        int64
+	Checkpoint     int64
+	Directory      uint64
+	HasState, Used bool
+	_              [6]byte
+}
+
+const (
+	protocolOffset = 26
+	protocol       = 2
+)
+
+func (w *world) Exchange(ctx context.Context, o commit.Offer) ([]commit.Offer, error) {
+	own := []offer{{Applied: o.Applied, Checkpoint: o.Checkpoint, Directory: w.directory(), HasState: o.HasState, Used: o.Used}}
+	if o.Reports {
+		unsafeslice.Bytes(own)[protocolOffset] = protocol
+	}
+	all := make([]offer, w.comm.Size())
+	w.watchdog.timed.Store(w.Verdict().Holders > 0) // or else the others are reading checkpoints
+	if err := client.Allgather(ctx, w.comm, own, all, client.WithLabel("elastic start")); err != nil {
 		return nil, err
 	}
-	w.saver.writer = own.Directory != 0 &&
-		w.Rank() == slices.IndexFunc(offers, func(o commit.Offer) bool { return o.Directory == own.Directory })
-	w.ownVolumes = slices.ContainsFunc(offers, func(o commit.Offer) bool { return o.Directory != own.Directory })
+	offers := make([]commit.Offer, len(all))
+	for rank, o := range all {
+		offers[rank] = commit.Offer{
+			Applied: o.Applied, Checkpoint: o.Checkpoint, Directory: o.Directory, HasState: o.HasState, Used: o.Used,
+			Reports: unsafeslice.Bytes(all[rank:])[protocolOffset] >= protocol,
+		}
+	}
+	w.writer = w.Rank() == slices.IndexFunc(all, func(o offer) bool { return o.Directory == own[0].Directory })
+	w.ownVolumes = slices.ContainsFunc(all, func(o offer) bool { return o.Directory != own[0].Directory })
 	return offers, nil
 }
 
-func (w *world) Ready(ctx context.Context) error {
-	backendOf(w.comm).Hold(membership.Holding{OwnVolumes: w.ownVolumes})
+func (w *world) Hold(shards []int) {
+	backendOf(w.comm).Hold(membership.Holding{ShardCount: w.shards, Shards: shards, OwnVolumes: w.ownVolumes})
+}
+
+func (w *world) Share(ctx context.Context, t commit.Topic, own commit.Report) ([]commit.Report, error) {
+	// Reports follow copies and checkpoints, which StepTimeout does not count.
+	if w.watchdog.timed.Store(t == commit.TopicFinish); t == commit.TopicFinish {
+		comm := backendOf(w.comm)
+		defer time.AfterFunc(longWait, func() { comm.Abort(client.ErrAborted, "it is waiting for the others to call Finish") }).Stop()
+	}
+	text, _ := json.Marshal(own) // plain data always marshals
+	texts, err := client.AllgatherSlices(ctx, w.comm, text, client.WithLabel("elastic "+string(t)), client.WithMaxBytes(math.MaxInt32))
+	if err != nil {
+		return nil, err
+	}
+	w.watchdog.timed.Store(true)
+	reports := make([]commit.Report, len(texts))
+	for rank, m := range w.comm.Members() {
+		if err := json.Unmarshal(texts[rank], &reports[rank]); err != nil {
+			return nil, fault.New(fault.ErrAborted, "rank %q sent a report that cannot be read: %v", m.Name, err)
+		}
+		reports[rank].Name, reports[rank].Node = m.Name, m.Node
+	}
+	return reports, nil
+}
+
+func (w *world) OpenStreams(ctx context.Context) (err error) {
+	if w.watchdog.timed.Store(false); w.streams == nil {
+		w.streams, err = w.comm.Dup(ctx)
+	}
+	return err
+}
+
+func (w *world) Audit(veteran bool) {
+	w.audit = &audit{veteran: veteran}
+	w.comm = commOf(w.audit.wrap(backendOf(w.comm)))
+}
+
+func (w *world) Ruling() (commit.Ruling, error) {
+	if o := w.audit.outcome.Load(); o != nil {
+		return o.ruling, o.why
+	}
+	return commit.Agreed, nil
+}
+
+func (w *world) Ready(context.Context) error {
 	for _, f := range w.onReform {
-		if err := f(ctx, w.comm); err != nil {
+		if err := w.watchdog.inEpoch(func(ctx context.Context) error { return f(ctx, w.comm) }); err != nil {
 			return err
 		}
 	}
@@ -114,3 +232,4 @@ func (w *world) Pause(ctx context.Context, d time.Duration) {
 }
 
 func backendOf(c *client.Comm) backend.Comm { return (*backend.Handle)(c).Comm() }
+func commOf(b backend.Comm) *client.Comm    { return (*client.Comm)(backend.NewHandle(b)) }

@@ -63,6 +63,9 @@ type Comm interface {
 	// gives ErrInvalidArgument for the last holder of any part of the state,
 	// and ErrAborted if the next epoch has opened.
 	Evict(ctx context.Context, name, reason string) error
+	// Awaited says who keeps this rank waiting, in a call or in Reform. It does
+	// not wait for the calls in progress.
+	Awaited(ctx context.Context) (Awaited, error)
 	// Hold says that this rank holds the job's state, until a Reform says that
 	// it does not. Call it in each epoch, and when the shards have moved.
 	Hold(h membership.Holding)
@@ -80,6 +83,14 @@ type Comm interface {
 	// Close closes the rank if the receiver is its current world. On any other
 	// communicator it involves no other rank.
 	Close() error
+}
+
+// Awaited is the root of a rank's waits: a member that is in no call.
+type Awaited struct {
+	Name string // "" if there is none
+	// For is how long the call has made no progress, unless the wait is in Reform.
+	For       time.Duration
+	Reforming bool
 }
 
 // A LocalComm is a Comm of a rank in this process, and so is every Comm that

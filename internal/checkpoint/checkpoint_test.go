@@ -2,9 +2,11 @@ package checkpoint
 
 import (
 	"bytes"
+	"context"
 	"crypto/sha256"
 	"errors"
 	"io"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"strings"
@@ -25,6 +27,15 @@ func saveFixture(w io.Writer) error {
 	return err
 }
 
+func open(t *testing.T, path string) *Dir { return must(Open(t.Context(), path)) }
+
+// write stores and prunes, in a history of its own.
+func write(d *Dir, step int64, save func(io.Writer) error) error {
+	err := d.Store(context.Background(), File{Step: step, Part: Common, History: rand.Uint64()}, Record{Rank: "writer"}, save)
+	d.Prune(step, -1)
+	return err
+}
+
 // The fixture was made from the documented format, not by this package.
 func TestFixture(t *testing.T) {
 	fixtures := &Dir{path: "testdata"}
@@ -36,14 +47,14 @@ func TestFixture(t *testing.T) {
 	if err != nil || string(state) != fixtureState {
 		t.Errorf("read %q, %v", state, err)
 	}
-	d := must(Open(t.TempDir()))
-	if err := d.Write(42, saveFixture); err != nil || !bytes.Equal(must(os.ReadFile(d.Path(42))), must(os.ReadFile(fixtures.Path(42)))) {
+	d := open(t, t.TempDir())
+	if err := write(d, 42, saveFixture); err != nil || !bytes.Equal(must(os.ReadFile(d.Path(42))), must(os.ReadFile(fixtures.Path(42)))) {
 		t.Errorf("wrote something else: %v", err)
 	}
 }
 
 func TestAnyDamageIsNamedBeforeLoading(t *testing.T) {
-	d, sound := must(Open(t.TempDir())), must(os.ReadFile("testdata/"+fileName(42)))
+	d, sound := open(t, t.TempDir()), must(os.ReadFile("testdata/"+fileName(42, Common)))
 	read := func(step int64, data []byte) error {
 		if err := os.WriteFile(d.Path(step), data, 0o600); err != nil {
 			t.Fatal(err)
@@ -61,15 +72,15 @@ func TestAnyDamageIsNamedBeforeLoading(t *testing.T) {
 		damaged = append(damaged, flipped, sound[:i])
 	}
 	for _, data := range damaged {
-		if err := read(42, data); errors.Is(err, ErrNewer) {
-			t.Errorf("damage was taken for a newer format: %v", err)
+		if err := read(42, data); !errors.Is(err, ErrDamaged) {
+			t.Errorf("damage was taken for something else: %v", err)
 		}
 	}
 	if err := read(43, sound); !strings.Contains(err.Error(), "holds step 42") {
 		t.Errorf("a renamed file: %v", err)
 	}
 	newer := slices.Clone(sound[:len(sound)-sha256.Size])
-	newer[len(magic)]++
+	newer[len(magic)] = shardedVersion + 1
 	sum := sha256.Sum256(newer)
 	if err := read(42, append(newer, sum[:]...)); !errors.Is(err, ErrNewer) {
 		t.Errorf("a newer format: %v", err)
@@ -77,20 +88,20 @@ func TestAnyDamageIsNamedBeforeLoading(t *testing.T) {
 }
 
 func TestFailedWriteKeepsTheOldFile(t *testing.T) {
-	d := must(Open(t.TempDir()))
-	if err := d.Write(1, saveFixture); err != nil {
+	d := open(t, t.TempDir())
+	if err := write(d, 1, saveFixture); err != nil {
 		t.Fatal(err)
 	}
-	err := d.Write(1, func(w io.Writer) error { return errors.Join(saveFixture(w), io.ErrShortWrite) })
-	if files := must(os.ReadDir(d.path)); !errors.Is(err, io.ErrShortWrite) || d.Read(1, nil) != nil || len(files) != 2 {
+	err := write(d, 1, func(w io.Writer) error { return errors.Join(saveFixture(w), io.ErrShortWrite) })
+	if files := must(os.ReadDir(d.path)); !errors.Is(err, io.ErrShortWrite) || d.Read(1, nil) != nil || len(files) != 3 {
 		t.Errorf("got %v, and the files %v", err, files)
 	}
 }
 
 func TestPruningCountsBackFromTheWrittenStep(t *testing.T) {
-	d := must(Open(t.TempDir()))
+	d := open(t, t.TempDir())
 	for _, step := range []int64{100, 101, 102, 1, 2, 3, 4} {
-		if err := d.Write(step, saveFixture); err != nil {
+		if err := write(d, step, saveFixture); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -100,8 +111,8 @@ func TestPruningCountsBackFromTheWrittenStep(t *testing.T) {
 }
 
 func TestIDFollowsTheDirectory(t *testing.T) {
-	d := must(Open(t.TempDir()))
-	if d.ID() != must(Open(d.path)).ID() || d.ID() == must(Open(t.TempDir())).ID() {
+	d := open(t, t.TempDir())
+	if d.ID() != open(t, d.path).ID() || d.ID() == open(t, t.TempDir()).ID() {
 		t.Error("IDs do not tell shared directories from separate ones")
 	}
 }

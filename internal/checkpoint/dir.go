@@ -1,6 +1,9 @@
 package checkpoint
 
 import (
+	"bufio"
+	"cmp"
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -10,16 +13,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
-	"syscall"
-	"time"
 )
 
 const (
-	keep       = 3 // the newest checkpoints that stay
-	idName     = ".id"
-	tempPrefix = ".partial-"
+	keep   = 3 // the newest checkpoints that stay
+	idName = ".id"
 )
 
 // A Dir is a directory of one job's checkpoints. Several processes may share it.
@@ -28,25 +26,36 @@ type Dir struct {
 	id   uint64
 }
 
-// Open makes the directory if need be, and proves that it can be written.
-func Open(path string) (*Dir, error) {
+// rename is a variable so that a test can stand in for an object store.
+var rename = os.Rename
+
+// Open makes the directory if need be, and proves that files can be written
+// and renamed in it.
+func Open(ctx context.Context, path string) (*Dir, error) {
 	d := &Dir{path: path}
 	if err := os.MkdirAll(path, 0o770); err != nil {
 		return nil, err
 	}
 	// The first process to get here names the directory.
 	idPath := filepath.Join(path, idName)
-	err := d.place(func(w io.Writer) error {
-		_, err := io.WriteString(w, rand.Text())
-		return err
-	}, func(temp string) error {
-		if err := os.Link(temp, idPath); err == nil || errors.Is(err, fs.ErrExist) {
-			return nil
-		}
-		if _, err := os.Stat(idPath); err == nil {
-			return nil
-		}
-		return os.Rename(temp, idPath) // no hard links here; a race costs only a second writer
+	err := d.withRoom(ctx, func() error {
+		return d.place(func(w io.Writer) error {
+			_, err := io.WriteString(w, rand.Text())
+			return err
+		}, func(temp string) error {
+			renamed := d.tempPath()
+			if err := rename(temp, renamed); err != nil {
+				return fmt.Errorf("its file system cannot rename a file, as some mounts of object stores cannot: %w", err)
+			}
+			defer os.Remove(renamed)
+			if err := os.Link(renamed, idPath); err == nil || errors.Is(err, fs.ErrExist) {
+				return nil
+			}
+			if _, err := os.Stat(idPath); err == nil {
+				return nil
+			}
+			return rename(renamed, idPath) // no hard links here; a race costs only a second writer
+		})
 	})
 	if err != nil {
 		return nil, err
@@ -64,99 +73,116 @@ func Open(path string) (*Dir, error) {
 // ID is never 0, and is equal in processes that share the directory.
 func (d *Dir) ID() uint64 { return d.id }
 
-func fileName(step int64) string { return fmt.Sprintf("step-%012d.ckpt", step) }
+// Path returns the file of a step's common part.
+func (d *Dir) Path(step int64) string { return d.PartPath(step, Common) }
 
-// Path returns the file of a step's checkpoint.
-func (d *Dir) Path(step int64) string { return filepath.Join(d.path, fileName(step)) }
-
-// Steps lists the checkpoints, sound or not, newest first.
-func (d *Dir) Steps() ([]int64, error) {
-	files, err := os.ReadDir(d.path)
-	var steps []int64
-	for _, f := range files {
-		step, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(f.Name(), "step-"), ".ckpt"), 10, 64)
-		if err == nil && step >= 0 && f.Name() == fileName(step) {
-			steps = append(steps, step)
-		}
-	}
-	slices.Sort(steps)
-	slices.Reverse(steps)
-	return steps, err
+// PartPath returns the file of any part.
+func (d *Dir) PartPath(step int64, part int) string {
+	return filepath.Join(d.path, fileName(step, part))
 }
 
-// Read checks a checkpoint and then, unless load is nil, passes its state on.
-func (d *Dir) Read(step int64, load func(io.Reader) error) error {
-	f, err := os.Open(d.Path(step))
+// Files lists the steps and parts that have a file, sound or not: the newest
+// step first, and its parts in order.
+func (d *Dir) Files() ([]File, error) {
+	entries, err := os.ReadDir(d.path)
+	var files []File
+	for _, e := range entries {
+		if f, ok := parseName(e.Name()); ok {
+			files = append(files, f)
+		}
+	}
+	slices.SortFunc(files, func(a, b File) int { return cmp.Or(cmp.Compare(b.Step, a.Step), cmp.Compare(a.Part, b.Part)) })
+	return files, err
+}
+
+// Steps lists the steps that have any file, newest first.
+func (d *Dir) Steps() ([]int64, error) {
+	files, err := d.Files()
+	var steps []int64
+	for _, f := range files {
+		steps = append(steps, f.Step)
+	}
+	return slices.Compact(steps), err
+}
+
+// open passes a part's file to use, and names it in any error.
+func (d *Dir) open(step int64, part int, use func(*os.File) error) error {
+	f, err := os.Open(d.PartPath(step, part))
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	state, err := verify(f, step)
-	if err == nil && load != nil {
-		err = load(state)
-	}
-	if err != nil {
+	if err := use(f); err != nil {
 		return fmt.Errorf("checkpoint %q: %w", f.Name(), err)
 	}
 	return nil
 }
 
-// Write stores a checkpoint durably, and then removes old ones.
-func (d *Dir) Write(step int64, save func(io.Writer) error) error {
-	err := d.place(
-		func(w io.Writer) error { return encode(w, step, save) },
-		func(temp string) error { return os.Rename(temp, d.Path(step)) })
-	if err != nil {
-		return fmt.Errorf("writing checkpoint %q: %w", d.Path(step), err)
-	}
-	d.prune(step)
-	return nil
+func (d *Dir) frame(step int64, part int) (fr frame, err error) {
+	err = d.open(step, part, func(f *os.File) (err error) {
+		fr, err = readFrame(f)
+		return err
+	})
+	return fr, err
 }
 
-// place fills and syncs a temporary file, and lets publish name it.
-func (d *Dir) place(fill func(io.Writer) error, publish func(temp string) error) error {
-	f, err := os.OpenFile(filepath.Join(d.path, tempPrefix+rand.Text()), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o660)
-	if err != nil {
-		return err
-	}
-	defer os.Remove(f.Name())
-	if err = fill(f); err == nil {
-		err = f.Sync()
-	}
-	if err = errors.Join(err, f.Close()); err != nil {
-		return err
-	}
-	if err := publish(f.Name()); err != nil {
-		return err
-	}
-	dir, err := os.Open(d.path)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	// Some network file systems cannot sync a directory.
-	if err := dir.Sync(); !errors.Is(err, syscall.EINVAL) && !errors.Is(err, errors.ErrUnsupported) {
-		return err
-	}
-	return nil
+// Describe returns what a file's header says, without verifying the file. One
+// of version 1 says no history.
+func (d *Dir) Describe(step int64, part int) (File, error) {
+	fr, err := d.frame(step, part)
+	fr.Step, fr.Part = step, part
+	return fr.File, err
 }
 
-// prune counts back from the step just written, so that damaged files of
-// later steps cannot crowd out sound ones. What it fails to remove can stay.
-func (d *Dir) prune(written int64) {
-	steps, _ := d.Steps()
-	steps = slices.DeleteFunc(steps, func(s int64) bool { return s > written })
-	for _, step := range steps[min(keep, len(steps)):] {
-		_ = os.Remove(d.Path(step))
-	}
-	files, _ := os.ReadDir(d.path)
-	for _, f := range files {
-		if !strings.HasPrefix(f.Name(), tempPrefix) {
-			continue
+// Read is ReadPart for the common part.
+func (d *Dir) Read(step int64, load func(io.Reader) error) error {
+	return d.ReadPart(step, Common, load)
+}
+
+// ReadPart verifies a file and then, unless load is nil, passes its state on.
+func (d *Dir) ReadPart(step int64, part int, load func(io.Reader) error) error {
+	return d.open(step, part, func(f *os.File) error {
+		fr, err := verify(f, step, part)
+		if err != nil || load == nil {
+			return err
 		}
-		// A recent one may be another process's work in progress.
-		if info, err := f.Info(); err == nil && time.Since(info.ModTime()) > time.Hour {
-			_ = os.Remove(filepath.Join(d.path, f.Name()))
+		return load(bufio.NewReaderSize(io.NewSectionReader(f, fr.start, fr.end-fr.start), 256<<10))
+	})
+}
+
+// Prune removes old checkpoints. It counts back from the step just written, so
+// that damaged files of later steps cannot crowd out sound ones. Since a sharded
+// checkpoint may lack parts, it also spares the step known to be complete over
+// all directories, and the newest that is complete in this one.
+func (d *Dir) Prune(written, complete int64) {
+	files, _ := d.Files() // what it fails to find or remove can stay
+	files = slices.DeleteFunc(files, func(f File) bool { return f.Step > written })
+	foundWhole := false
+	for age := 0; len(files) > 0; age++ {
+		step := files[0].Step
+		n := slices.IndexFunc(files, func(f File) bool { return f.Step != step })
+		if n < 0 {
+			n = len(files)
+		}
+		parts := files[:n]
+		files = files[n:]
+		if !foundWhole && d.whole(parts) {
+			foundWhole = true
+		} else if age >= keep && step != complete {
+			_ = os.Remove(d.recordPath(step))
+			for _, f := range parts {
+				_ = os.Remove(d.PartPath(step, f.Part))
+			}
 		}
 	}
+	d.removeOldTemps(d.PartPath(written, Common))
+}
+
+// whole reports whether the files of one step are all parts of one state.
+func (d *Dir) whole(parts []File) bool {
+	common, err := d.Describe(parts[0].Step, Common)
+	return err == nil && len(parts) == common.Shards+1 && !slices.ContainsFunc(parts[1:], func(f File) bool {
+		shard, err := d.Describe(f.Step, f.Part)
+		return err != nil || shard.History != common.History
+	})
 }

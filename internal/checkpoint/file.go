@@ -10,60 +10,144 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strconv"
+	"strings"
 )
 
 // A file is the magic, a version (4 bytes), the step (8), the state, and the
-// SHA-256 of all before it. Numbers are little-endian.
+// SHA-256 of all before it. In version 2, which only sharded states use, the
+// history (8), the number of shards (4) and the part (4) follow the step.
+// Numbers are little-endian.
 const (
-	magic       = "RMESHCKP"
-	version     = 1
-	headerBytes = len(magic) + 4 + 8
+	magic          = "RMESHCKP"
+	plainVersion   = 1
+	shardedVersion = 2
+	plainHeader    = len(magic) + 4 + 8
+	shardedHeader  = plainHeader + 8 + 4 + 4
 )
 
-// ErrNewer marks a sound file in a later format than this program reads.
-var ErrNewer = errors.New("written by a newer rankmesh")
+// Common is the part of a state that all ranks hold. Other parts are shards,
+// numbered from 0.
+const Common = -1
 
-func encode(w io.Writer, step int64, save func(io.Writer) error) error {
-	sum := sha256.New()
-	b := bufio.NewWriterSize(io.MultiWriter(w, sum), 256<<10)
-	header := binary.LittleEndian.AppendUint32([]byte(magic), version)
-	_, _ = b.Write(binary.LittleEndian.AppendUint64(header, uint64(step))) // Flush reports any error
-	if err := save(b); err != nil {
-		return err
-	}
-	if err := b.Flush(); err != nil {
-		return err
-	}
-	_, err := w.Write(sum.Sum(nil))
-	return err
+var (
+	// ErrNewer marks a sound file in a later format than this program reads.
+	ErrNewer = errors.New("written by a newer rankmesh")
+	// ErrDamaged marks a file that could be read, and is not what was written.
+	ErrDamaged = errors.New("damaged")
+)
+
+// A File identifies one part of the state after a step.
+type File struct {
+	Step int64
+	Part int
+	// Shards is how many the whole state has, or 0.
+	Shards int
+	// History is random, and changes whenever a job starts or resumes. Parts of
+	// one step belong together only if it is equal.
+	History uint64
 }
 
-// verify checks a whole file and returns the state in it.
-func verify(f *os.File, step int64) (io.Reader, error) {
+func fileName(step int64, part int) string {
+	if part == Common {
+		return fmt.Sprintf("step-%012d.ckpt", step)
+	}
+	return fmt.Sprintf("step-%012d.shard-%05d.ckpt", step, part)
+}
+
+// parseName undoes fileName.
+func parseName(name string) (f File, ok bool) {
+	step, shard, sharded := strings.Cut(strings.TrimSuffix(strings.TrimPrefix(name, "step-"), ".ckpt"), ".shard-")
+	// A number that does not parse gives another name.
+	f.Step, _ = strconv.ParseInt(step, 10, 64)
+	if f.Part = Common; sharded {
+		f.Part, _ = strconv.Atoi(shard)
+	}
+	return f, f.Step >= 0 && f.Part >= Common && name == fileName(f.Step, f.Part)
+}
+
+func (f File) header() []byte {
+	le := binary.LittleEndian
+	if f.Shards == 0 {
+		return le.AppendUint64(le.AppendUint32([]byte(magic), plainVersion), uint64(f.Step))
+	}
+	b := le.AppendUint64(le.AppendUint32([]byte(magic), shardedVersion), uint64(f.Step))
+	return le.AppendUint32(le.AppendUint32(le.AppendUint64(b, f.History), uint32(f.Shards)), uint32(f.Part))
+}
+
+// encode writes a file, and returns its checksum.
+func encode(w io.Writer, f File, save func(io.Writer) error) ([]byte, error) {
+	hash := sha256.New()
+	b := bufio.NewWriterSize(io.MultiWriter(w, hash), 256<<10)
+	_, _ = b.Write(f.header()) // Flush reports any error
+	if err := save(b); err != nil {
+		return nil, err
+	}
+	if err := b.Flush(); err != nil {
+		return nil, err
+	}
+	sum := hash.Sum(nil)
+	_, err := w.Write(sum)
+	return sum, err
+}
+
+func damaged(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrDamaged, fmt.Sprintf(format, args...))
+}
+
+// A frame is what the two ends of a file say, which nothing has yet verified.
+type frame struct {
+	File
+	version    uint32
+	start, end int64 // of the state
+	sum        []byte
+}
+
+func readFrame(f *os.File) (frame, error) {
 	info, err := f.Stat()
 	if err != nil {
-		return nil, err
+		return frame{}, err
 	}
-	body := info.Size() - sha256.Size
-	if body < int64(headerBytes) {
-		return nil, fmt.Errorf("it is cut short, at %d bytes", info.Size())
+	// The shortest sound file is longer than the longest header.
+	b := make([]byte, shardedHeader)
+	fr := frame{File: File{Part: Common}, start: int64(plainHeader), end: info.Size() - sha256.Size, sum: make([]byte, sha256.Size)}
+	if _, err := f.ReadAt(b, 0); err != nil && !errors.Is(err, io.EOF) {
+		return fr, err
 	}
-	header, stored, sum := make([]byte, headerBytes), make([]byte, sha256.Size), sha256.New()
-	_, headerErr := f.ReadAt(header, 0)
-	_, storedErr := f.ReadAt(stored, body)
-	_, bodyErr := io.Copy(sum, io.NewSectionReader(f, 0, body))
-	v, s := binary.LittleEndian.Uint32(header[len(magic):]), int64(binary.LittleEndian.Uint64(header[len(magic)+4:]))
-	switch err := errors.Join(headerErr, storedErr, bodyErr); {
+	le, fields := binary.LittleEndian, b[len(magic):]
+	fr.version, fr.Step = le.Uint32(fields), int64(le.Uint64(fields[4:]))
+	if fr.version == shardedVersion {
+		fr.start, fr.History = int64(shardedHeader), le.Uint64(fields[12:])
+		fr.Shards, fr.Part = int(int32(le.Uint32(fields[20:]))), int(int32(le.Uint32(fields[24:])))
+	}
+	switch {
+	case fr.end < fr.start:
+		return fr, damaged("it is cut short, at %d bytes", info.Size())
+	case !bytes.HasPrefix(b, []byte(magic)):
+		return fr, damaged("it is not a checkpoint")
+	}
+	_, err = f.ReadAt(fr.sum, fr.end)
+	return fr, err
+}
+
+// verify checks a whole file against its checksum and its name.
+func verify(f *os.File, step int64, part int) (frame, error) {
+	fr, err := readFrame(f)
+	if err != nil {
+		return fr, err
+	}
+	hash := sha256.New()
+	switch _, err := io.CopyBuffer(hash, io.NewSectionReader(f, 0, fr.end), make([]byte, 256<<10)); {
 	case err != nil:
-		return nil, err
-	case !bytes.HasPrefix(header, []byte(magic)):
-		return nil, errors.New("it is not a checkpoint")
-	case !bytes.Equal(stored, sum.Sum(nil)):
-		return nil, errors.New("its checksum is wrong, so it is torn or corrupt")
-	case v != version:
-		return nil, fmt.Errorf("%w, in format %d where this one reads %d: upgrade the program", ErrNewer, v, version)
-	case s != step:
-		return nil, fmt.Errorf("it holds step %d, which is not the step in its name", s)
+		return fr, err
+	case !bytes.Equal(fr.sum, hash.Sum(nil)):
+		return fr, damaged("its checksum is wrong, so it is torn or corrupt")
+	case fr.version != plainVersion && fr.version != shardedVersion:
+		return fr, fmt.Errorf("%w, in format %d where this one reads %d: upgrade the program", ErrNewer, fr.version, shardedVersion)
+	case fr.Step != step:
+		return fr, damaged("it holds step %d, which is not the step in its name", fr.Step)
+	case fr.Part != part:
+		return fr, damaged("it holds another part of the state than its name says")
 	}
-	return bufio.NewReaderSize(io.NewSectionReader(f, int64(headerBytes), body-int64(headerBytes)), 256<<10), nil
+	return fr, nil
 }

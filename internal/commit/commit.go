@@ -5,6 +5,11 @@
 // shows that every rank holds it. If the vote fails, the rank stops, reports
 // what it holds, and does as the next epoch's verdict says: the step commits
 // if every holder of state holds or has applied it.
+//
+// Between steps the ranks exchange reports. Each decision, such as who copies
+// what to whom, is a function of those alone, so all ranks reach the same one.
+// An epoch that has a rank of the first release exchanges none, and only votes
+// and broadcasts the state: that is the first protocol.
 package commit
 
 import (
@@ -23,80 +28,102 @@ var (
 	ErrStateLost = errors.New("the job's state is lost")
 )
 
-// A Ballot is a rank's vote. The outcome has each flag that any rank set.
-type Ballot struct{ Wanted, Leaving, Staying bool }
-
-// A World is one rank's view of the current epoch, and its own state.
-type World interface {
-	// Reform moves to the next epoch.
-	Reform(ctx context.Context, p membership.Progress) error
-	Verdict() membership.Verdict
-	Rank() int
-	// Failed reports whether the epoch is known to have failed.
-	Failed() bool
-	Abort(reason string)
-	Finish(ctx context.Context, p membership.Progress) error
-	// Ballot returns this rank's vote, and Vote the outcome. A vote succeeds
-	// only if every rank has cast it.
-	Ballot() Ballot
-	Vote(ctx context.Context, b Ballot) (Ballot, error)
-
-	// Exchange returns all ranks' offers.
-	Exchange(ctx context.Context, o Offer) ([]Offer, error)
-	// Checkpoint returns the step of the newest sound checkpoint, or
-	// NoCheckpoint or DamagedCheckpoints. Restore loads it.
-	Checkpoint() (int64, error)
-	Restore(step int64) error
-	// Copy passes the donor's state to all ranks. Those that receive load it.
-	Copy(ctx context.Context, donor int, receive bool) error
-	// Ready is called when all ranks of an epoch have the state.
-	Ready(ctx context.Context) error
-	Pause(ctx context.Context, d time.Duration)
-}
-
 type phase int
 
 const (
 	unsynced phase = iota // in a new epoch, whose ranks have not compared states
 	running
+	ending  // the epoch is intact, but is to take no more steps
 	stopped // the epoch is over for this rank
-	leaving
 )
+
+// Config is a rank's part of the settings.
+type Config struct {
+	Layout Layout
+	// VerifyEvery is the number of steps between comparisons of state, or 0.
+	VerifyEvery int64
+	// Seed is random. The histories that this rank begins are numbered from it.
+	Seed uint64
+}
 
 // A Machine is one rank's part in the protocol.
 type Machine struct {
-	world    World
-	phase    phase
+	Config
+	world World
+	phase phase
+	epoch epoch
+
 	hasState bool
 	applied  int64
-	// used says that the state is no longer the initial one, valid or not.
-	used bool
 	// held applies the step that is computed but not yet decided.
-	held func() error
+	held     func() error
+	origin   Origin
+	shards   []int // those that it holds, ascending
+	damaged  []Checkpoint
+	verified int64 // the last step after which all states were found equal
+
+	// These are as in a Report.
+	intent                                       string
+	veteran, used, spoiled, disputed, unverified bool
+
+	last int64 // the step after which Finish was called
+	left bool
+	// excluded is why the job goes on without this rank, which is final.
+	excluded error
+	// suspect says that the state may be wrong, so it must not be stored.
+	suspect bool
+	// drifted says that the state was dropped for being wrong, but its count of steps holds.
+	drifted bool
+}
+
+// An epoch is what a rank knows of the current one.
+type epoch struct {
+	offers  []Offer // nil until they are exchanged
+	reports bool    // it uses the second protocol
+	// Whether any rank is a veteran, and whether any is not.
+	veterans, novices  bool
+	audited, finishing bool
+	holders            [][]int // the ranks that hold each shard, its owner first
+	leaving            bool    // this rank is to end up with no shard
+	othersStay         bool
+	unsaved            []int
+	failure            string
 }
 
 // New returns a rank that holds no state.
-func New(w World) *Machine { return &Machine{world: w} }
+func New(w World, c Config) *Machine { return &Machine{world: w, Config: c} }
 
 // Progress returns what the rank has applied and holds.
 func (m *Machine) Progress() membership.Progress {
-	return membership.Progress{HasState: m.hasState, Applied: m.applied, Held: m.held != nil}
+	return membership.Progress{HasState: m.hasState, Applied: m.applied, Held: m.held != nil, Finishing: m.hasState && m.intent == finishing}
 }
+
+// Shards returns the shards that this rank holds, and the holders of each
+// shard in this epoch. Neither slice is ever changed.
+func (m *Machine) Shards() (held []int, holders [][]int) { return m.shards, m.epoch.holders }
+
+// Excluded reports whether the job has gone on without this rank for good.
+func (m *Machine) Excluded() bool { return m.excluded != nil }
+
+// Relieved reports whether the rank has left, and others carry on with all that
+// it held.
+func (m *Machine) Relieved() bool { return m.left && m.epoch.othersStay && len(m.shards) == 0 }
 
 // Start returns once the rank holds the job's state.
 func (m *Machine) Start(ctx context.Context) error {
 	return m.persist(ctx, func() (bool, error) {
 		_, err := m.prepare(ctx)
-		return m.phase == running, err
+		return m.phase == running || m.phase == ending, err
 	})
 }
 
-// Step commits one step. It also returns nil, without one, if all ranks had
-// to go back to a checkpoint.
+// Step commits one step. It also returns nil, without one, if the rank had to
+// load the state of another step, after which the program may want no more.
 func (m *Machine) Step(ctx context.Context, compute, apply func() error) error {
+	m.intent, m.drifted = stepping, false
 	return m.persist(ctx, func() (bool, error) {
-		if moved, err := m.prepare(ctx); moved || err != nil || m.phase != running {
-			return moved, err
+		if moved, err := m.prepare(ctx); moved || err != nil || m.phase != running || m.intent != stepping {
+			return moved || err == nil && m.intent != stepping, err
 		}
 		if err := compute(); err != nil {
 			return false, err
@@ -106,26 +133,71 @@ func (m *Machine) Step(ctx context.Context, compute, apply func() error) error {
 			return false, fault.New(fault.ErrPeerLost, "the epoch failed during step %d", m.applied+1)
 		}
 		m.held = apply
-		own := m.world.Ballot()
-		all, err := m.world.Vote(ctx, own)
+		own := m.world.Ballot(m.applied + 1)
+		own.Verify = m.verifiesAfter(m.applied + 1)
+		all, err := m.vote(ctx, own)
 		if err != nil {
 			return false, err
 		}
-		switch {
-		// If everybody wants to go while a newcomer waits, it gets the state first.
-		case own.Leaving && (all.Staying || !all.Wanted):
-			m.phase = leaving
-		case all.Wanted || all.Leaving:
-			m.phase = stopped
+		if all.Wanted || all.Leaving {
+			m.phase = ending
 		}
-		return true, m.apply()
+		m.disputed, m.epoch.audited, m.epoch.veterans, m.epoch.novices = false, false, true, false
+		if err := m.apply(); err != nil {
+			return false, err
+		}
+		return true, m.afterStep(ctx, own, all)
 	})
+}
+
+func (m *Machine) vote(ctx context.Context, own Ballot) (Ballot, error) {
+	if m.epoch.reports {
+		return m.world.Vote(ctx, own)
+	}
+	all, err := m.world.Vote(ctx, Ballot{Wanted: own.Wanted, Leaving: own.Leaving, Staying: own.Staying})
+	all.Checkpoint = own.Checkpoint
+	return all, err
+}
+
+// afterStep does what the vote asked for.
+func (m *Machine) afterStep(ctx context.Context, own, all Ballot) error {
+	// If everybody wants to go while a newcomer waits, it gets the state first.
+	leaves := own.Leaving && (all.Staying || !all.Wanted)
+	handsOver := m.Layout.Shards > 0 && all.Leaving && all.Staying
+	m.left, m.epoch.othersStay = leaves && !handsOver, all.Staying
+	if all.Verify {
+		if err := m.verify(ctx); err != nil {
+			return err
+		}
+	}
+	if all.Checkpoint && !all.Writing {
+		if err := m.snapshot(ctx, own.Checkpoint); err != nil {
+			return err
+		}
+	}
+	if !handsOver {
+		return nil
+	}
+	m.epoch.leaving = leaves
+	reports, err := m.share(ctx, TopicState)
+	if err == nil {
+		err = m.spreadShards(ctx, reports)
+	}
+	if err == nil {
+		m.left = leaves
+		m.world.Hold(m.shards)
+	}
+	return err
 }
 
 // A fatal error is never retried, whatever it wraps.
 type fatalError struct{ error }
 
 func (e fatalError) Unwrap() error { return e.error }
+
+// errAgain ends an attempt that all ranks give up alike, through no fault of
+// this one.
+var errAgain = errors.New("the ranks need a new epoch")
 
 // Limits on the failures of one step. A lost rank is no fault of the step,
 // but a rank that keeps aborting it will not do better next time.
@@ -140,32 +212,36 @@ const (
 const abortDelay = 200 * time.Millisecond
 
 // persist repeats attempt, in a new epoch after each failure of another rank.
+// An attempt may be done and fail too, in what follows a committed step.
 func (m *Machine) persist(ctx context.Context, attempt func() (done bool, err error)) error {
 	aborts, failures := 0, 0
 	for {
-		if m.phase == leaving {
+		switch {
+		case m.excluded != nil:
+			return m.excluded
+		case m.left && (m.intent != finishing || m.phase == stopped):
 			return fault.New(ErrLeft, "this rank was asked to stop, and did so after step %d", m.applied)
 		}
 		done, err := attempt()
-		if err == nil {
-			if done {
-				return nil
-			}
-			continue
-		}
-		if m.phase != stopped {
-			if !m.world.Failed() {
-				m.world.Pause(ctx, abortDelay)
-			}
-			m.world.Abort(err.Error())
-			m.phase = stopped
+		if err != nil {
+			err = m.stop(ctx, err)
 		}
 		if fatal, is := errors.AsType[fatalError](err); is {
 			return fatal.error
 		}
 		aborted := errors.Is(err, fault.ErrAborted)
-		if ctx.Err() != nil || !aborted && !errors.Is(err, fault.ErrPeerLost) && !errors.Is(err, fault.ErrEvicted) {
+		retry := aborted || errors.Is(err, fault.ErrPeerLost) || errors.Is(err, fault.ErrEvicted)
+		switch {
+		case done && (err == nil || retry || errors.Is(err, errAgain) || ctx.Err() != nil):
+			return nil
+		case err == nil, errors.Is(err, errAgain):
+			continue
+		case ctx.Err() != nil || !retry:
 			return err
+		case m.veteran && m.epoch.novices:
+			// A newcomer that fails each time that it is restarted must not wear the job out.
+			m.world.Pause(ctx, 20*time.Millisecond)
+			continue
 		}
 		if failures++; aborted {
 			aborts++
@@ -179,10 +255,48 @@ func (m *Machine) persist(ctx context.Context, attempt func() (done bool, err er
 	}
 }
 
+// stop ends the epoch after a failed attempt, and returns what the failure
+// means for this rank.
+func (m *Machine) stop(ctx context.Context, err error) error {
+	_, fatal := errors.AsType[fatalError](err)
+	// After errAgain every rank reforms, and an abort could overtake the reports.
+	if m.phase != stopped && !errors.Is(err, errAgain) {
+		if !m.world.Failed() {
+			m.world.Pause(ctx, abortDelay)
+		}
+		m.world.Abort(err.Error())
+	}
+	m.phase = stopped
+	if m.epoch.audited {
+		m.epoch.audited = false
+		if ruling, why := m.world.Ruling(); ruling != Agreed {
+			return m.obey(ruling, why)
+		}
+		m.epoch.audited = true
+	}
+	if fatal || !errors.Is(err, fault.ErrMismatch) {
+		return err
+	}
+	switch {
+	case m.epoch.offers == nil && m.veteran: // a newcomer made another call before its offer
+		return fault.New(fault.ErrPeerLost, "%v", err)
+	case m.epoch.reports && !m.epoch.audited:
+		m.disputed = true
+		return errAgain
+	case m.veteran && m.epoch.novices:
+		// The difference is not one that an audit shows, but veterans outvote.
+		return m.obey(Upheld, err)
+	case !m.veteran && m.epoch.veterans:
+		return m.obey(Outvoted, err)
+	}
+	return fatalError{err}
+}
+
 // prepare brings the rank closer to a running epoch, and reports whether that
 // alone moved the job's state.
 func (m *Machine) prepare(ctx context.Context) (moved bool, err error) {
-	if m.phase == stopped {
+	if m.phase == stopped || m.phase == ending {
+		m.phase = stopped
 		// The rest waits for the next step, of which there may be none.
 		if moved, err = m.reform(ctx); err != nil {
 			return false, fatalError{err}
@@ -199,9 +313,10 @@ func (m *Machine) prepare(ctx context.Context) (moved bool, err error) {
 // reform enters the next epoch, and reports whether its verdict committed
 // the held step.
 func (m *Machine) reform(ctx context.Context) (bool, error) {
+	m.epoch.audited, m.epoch.othersStay = false, false
 	err := m.world.Reform(ctx, m.Progress())
 	if errors.Is(err, fault.ErrEvicted) {
-		m.hasState, m.held = false, nil
+		m.dropState()
 		err = m.world.Reform(ctx, m.Progress())
 	}
 	if errors.Is(err, membership.ErrFinished) && m.held != nil {
@@ -214,34 +329,33 @@ func (m *Machine) reform(ctx context.Context) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	m.phase = unsynced
+	m.phase, m.epoch = unsynced, epoch{}
 	v := m.world.Verdict()
 	if v.HasState && m.held != nil && v.Applied == m.applied+1 {
 		return true, m.apply()
 	}
-	m.hasState, m.held = m.hasState && v.HasState && v.Applied == m.applied, nil
+	if m.held = nil; !v.HasState || v.Applied != m.applied {
+		m.dropState()
+	}
 	return false, nil
 }
 
 func (m *Machine) apply() error {
 	apply := m.held
-	m.held, m.used = nil, true
+	// Until apply has succeeded the state may be half changed, even by a panic.
+	m.held, m.used, m.hasState = nil, true, false
 	if err := apply(); err != nil {
-		m.hasState = false // it may be half changed
+		m.dropState()
 		return fatalError{fmt.Errorf("rankmesh: applying step %d: %w", m.applied+1, err)}
 	}
 	m.applied++
+	m.hasState, m.veteran = true, true
+	m.unverified = m.unverified || m.verifiesAfter(m.applied)
 	return nil
 }
 
-// Finish records that the job is complete.
-func (m *Machine) Finish(ctx context.Context) error {
-	if !m.hasState || m.held != nil {
-		return fault.Invalid("Finish follows a Step that failed, so this rank does not know the job's last step: call Step again, or Close")
-	}
-	err := m.world.Finish(ctx, m.Progress())
-	if errors.Is(err, fault.ErrEvicted) {
-		return nil // its steps are all committed, and the members will record that
-	}
-	return err
+// dropState makes the rank one that needs a copy.
+func (m *Machine) dropState() {
+	m.hasState, m.held, m.suspect, m.drifted = false, nil, false, false
+	m.keepShards(func(int) bool { return false })
 }

@@ -3,122 +3,210 @@ package commit
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
 )
 
-// What [World.Checkpoint] returns in place of a step.
-const (
-	NoCheckpoint       = -1
-	DamagedCheckpoints = -2
-)
-
-// An Offer is what a rank brings to a new epoch. It holds no pointers, so
-// that it can be sent as it is.
-type Offer struct {
-	Applied    int64
-	Checkpoint int64
-	// Directory is equal on ranks that share their checkpoints, and 0 without any.
-	Directory      uint64
-	HasState, Used bool
-	_              [6]byte
-}
-
-// ErrLoading marks an error of [World.Copy] or [World.Restore] after which the
-// state may be half changed.
-var ErrLoading = errors.New("loading the state")
-
-// sync gives every rank the job's state, and reports whether that had to come
-// from a checkpoint.
+// sync gives every rank its part of the job's state, and reports whether that
+// had to come from a checkpoint.
 func (m *Machine) sync(ctx context.Context) (restored bool, err error) {
-	verdict := m.world.Verdict()
-	own := Offer{Applied: m.applied, Checkpoint: NoCheckpoint, HasState: m.hasState, Used: m.used}
-	if verdict.Holders == 0 {
-		if own.Checkpoint, err = m.world.Checkpoint(); err != nil {
-			return false, err
+	own := Offer{Applied: m.applied, Checkpoint: NoCheckpoint, HasState: m.hasState, Used: m.used || m.spoiled, Reports: true}
+	if m.world.Verdict().Holders == 0 && m.Layout.Shards == 0 {
+		if own.Checkpoint, err = m.world.Newest(); err != nil {
+			return false, fatalError{err}
 		}
 	}
 	offers, err := m.world.Exchange(ctx, own)
 	if err != nil {
 		return false, err
 	}
-	from, err := chooseSource(offers, verdict.Applied)
+	m.epoch.offers, m.epoch.reports = offers, !slices.ContainsFunc(offers, func(o Offer) bool { return !o.Reports })
+	if err := holdersAgree(offers); err != nil {
+		return false, fatalError{err}
+	}
+	if m.epoch.reports {
+		restored, err = m.syncByReports(ctx)
+	} else {
+		restored, err = m.syncByBroadcast(ctx)
+	}
 	if err != nil {
-		m.phase = stopped // every rank finds the same, unless an abort gets there first
 		return false, err
 	}
-	if m.world.Rank() == from.donor && !m.hasState {
-		if from.checkpoint {
-			err = m.world.Restore(from.step)
-		}
-		if err = m.loaded(from.step, err); err != nil {
-			return false, err
-		}
+	if m.world.Hold(m.shards); m.epoch.finishing {
+		m.phase = ending // it may be smaller than the program can work with
+		return restored, nil
 	}
-	if from.copy {
-		receive := !m.hasState
-		if err = m.world.Copy(ctx, from.donor, receive); receive {
-			err = m.loaded(from.step, err)
-		}
-		if err != nil {
-			return false, err
-		}
+	if m.disputed && m.epoch.reports {
+		m.epoch.audited = true
+		m.world.Audit(m.veteran)
 	}
 	if err := m.world.Ready(ctx); err != nil {
 		return false, err
 	}
 	m.phase = running
-	return from.checkpoint, nil
+	return restored, nil
 }
 
-// loaded notes the outcome of loading the state of a step.
+func holdersAgree(offers []Offer) error {
+	first := slices.IndexFunc(offers, func(o Offer) bool { return o.HasState })
+	for rank, o := range offers {
+		if o.HasState && o.Applied != offers[first].Applied {
+			return fault.New(fault.ErrMismatch, "rank %d has applied %d steps but rank %d has applied %d", first, offers[first].Applied, rank, o.Applied)
+		}
+	}
+	return nil
+}
+
+// syncByBroadcast is sync in the first protocol.
+func (m *Machine) syncByBroadcast(ctx context.Context) (restored bool, err error) {
+	offers := m.epoch.offers
+	m.epoch.novices = slices.ContainsFunc(offers, func(o Offer) bool { return !o.HasState })
+	if m.Layout.Shards > 0 {
+		why := "the state has shards, and some ranks are of a release that knows none: upgrade them"
+		if m.hasState {
+			return false, fault.New(fault.ErrAborted, "%s", why)
+		}
+		return false, m.obey(Outvoted, fault.New(fault.ErrMismatch, "%s", why))
+	}
+	from := source{donor: slices.IndexFunc(offers, func(o Offer) bool { return o.HasState })}
+	if from.donor >= 0 {
+		from.step = offers[from.donor].Applied
+	} else {
+		used := slices.ContainsFunc(offers, func(o Offer) bool { return o.Used })
+		if from, err = chooseSource(offers, used || m.world.Verdict().Applied > 0); err != nil {
+			return false, fatalError{err}
+		}
+		if err := m.begin(from); err != nil {
+			return false, err
+		}
+	}
+	if m.epoch.novices && len(offers) > 1 {
+		receive := !m.hasState
+		if err = m.world.Broadcast(ctx, from.donor, receive); receive {
+			m.origin = m.newOrigin(from)
+			err = m.loaded(from.step, err)
+		}
+	}
+	return from.checkpoint, err
+}
+
+// syncByReports is sync in the second protocol.
+func (m *Machine) syncByReports(ctx context.Context) (restored bool, err error) {
+	reports, err := m.share(ctx, TopicState)
+	if err != nil {
+		return false, err
+	}
+	m.epoch.veterans = slices.ContainsFunc(reports, func(r Report) bool { return r.Veteran })
+	m.epoch.novices = slices.ContainsFunc(reports, func(r Report) bool { return !r.Veteran })
+	m.disputed = slices.ContainsFunc(reports, func(r Report) bool { return r.Disputed })
+	if err := m.obey(m.judge(reports, func(r Report) string { return r.Layout.String() })); err != nil {
+		return false, err
+	}
+	if err := m.obey(m.judge(reports, Report.intent)); err != nil {
+		return false, err
+	}
+	m.epoch.finishing = slices.ContainsFunc(reports, func(r Report) bool { return r.intent() == finishing })
+	if slices.ContainsFunc(reports, func(r Report) bool { return r.HasState && r.Unverified }) {
+		if err := m.verify(ctx); err != nil {
+			return false, err
+		}
+	}
+	for !m.Layout.complete(reports) {
+		if reports, restored, err = m.recoverState(ctx, reports); err != nil {
+			return false, err
+		}
+	}
+	if reports, err = m.spreadCommon(ctx, reports); err == nil && m.Layout.Shards > 0 {
+		err = m.spreadShards(ctx, reports)
+	}
+	return restored, err
+}
+
+// intent is a rank's claim on what follows the last step. One that has yet to
+// copy the state does not know which step that is.
+func (r Report) intent() string {
+	if !r.HasState {
+		return ""
+	}
+	return r.Intent
+}
+
+func (l Layout) String() string {
+	if l.Shards == 0 {
+		return "has no shards"
+	}
+	return fmt.Sprintf("has Shards(%d, %d)", l.Shards, l.Copies)
+}
+
+// complete reports whether every part of the state has a holder.
+func (l Layout) complete(reports []Report) bool {
+	return slices.ContainsFunc(reports, func(r Report) bool { return r.HasState }) &&
+		!slices.ContainsFunc(l.holders(reports), func(ranks []int) bool { return len(ranks) == 0 })
+}
+
+// holders returns the ranks that hold each shard.
+func (l Layout) holders(reports []Report) [][]int {
+	holders := make([][]int, l.Shards)
+	for rank, r := range reports {
+		for _, shard := range r.Shards {
+			if shard >= 0 && shard < l.Shards {
+				holders[shard] = append(holders[shard], rank)
+			}
+		}
+	}
+	return holders
+}
+
+func (m *Machine) report() Report {
+	return Report{
+		Layout: m.Layout, Intent: m.intent, Veteran: m.veteran, Leaving: m.epoch.leaving, Disputed: m.disputed, Unverified: m.unverified,
+		HasState: m.hasState, Applied: m.applied, Origin: m.origin, Shards: m.shards, Used: m.used, Spoiled: m.spoiled,
+		Unsaved: m.epoch.unsaved, Error: m.epoch.failure, Stored: m.world.Stored(),
+	}
+}
+
+func (m *Machine) share(ctx context.Context, t Topic) ([]Report, error) {
+	return m.shareReport(ctx, t, m.report())
+}
+
+// shareReport exchanges reports, and takes from them what the holders know of
+// the state's past.
+func (m *Machine) shareReport(ctx context.Context, t Topic, own Report) ([]Report, error) {
+	reports, err := m.world.Share(ctx, t, own)
+	if err != nil {
+		return nil, err
+	}
+	first := slices.IndexFunc(reports, func(r Report) bool { return r.HasState })
+	if first < 0 {
+		return reports, nil
+	}
+	m.origin = reports[first].Origin
+	var stored []Checkpoint
+	for _, r := range reports {
+		if r.HasState && r.Origin.History == m.origin.History {
+			m.origin.Complete = max(m.origin.Complete, r.Origin.Complete)
+		}
+		if r.Stored.History == m.origin.History {
+			stored = append(stored, r.Stored)
+		}
+	}
+	if c, ok := newestComplete(stored); ok {
+		m.origin.Complete = max(m.origin.Complete, c.Step)
+	}
+	return reports, nil
+}
+
+// loaded notes the outcome of loading the common part of a step.
 func (m *Machine) loaded(step int64, err error) error {
 	if err == nil {
-		m.hasState, m.applied, m.used = true, step, step > 0
-	} else if errors.Is(err, ErrLoading) {
-		m.used = true
+		if step != m.applied {
+			m.intent = "" // the program chose it for another step
+		}
+		m.hasState, m.applied, m.used, m.spoiled = true, step, step > 0, false
+	} else if errors.Is(err, ErrLoading) || errors.Is(err, ErrTorn) {
+		m.spoiled, m.used = true, m.used || step > 0
 	}
 	return err
-}
-
-// A source is where an epoch's state comes from.
-type source struct {
-	donor      int
-	step       int64
-	checkpoint bool // the donor must first restore it
-	copy       bool // some other rank lacks it
-}
-
-// chooseSource prefers a holder, then the newest checkpoint, then rank 0's
-// initial state if the job has not begun. All ranks reach the same choice.
-func chooseSource(offers []Offer, recorded int64) (source, error) {
-	if i := slices.IndexFunc(offers, func(o Offer) bool { return o.HasState }); i >= 0 {
-		s := source{donor: i, step: offers[i].Applied}
-		for rank, o := range offers {
-			if o.HasState && o.Applied != s.step {
-				return s, fault.New(fault.ErrMismatch, "rank %d has applied %d steps but rank %d has applied %d", i, s.step, rank, o.Applied)
-			}
-			s.copy = s.copy || !o.HasState
-		}
-		return s, nil
-	}
-	s := source{copy: len(offers) > 1}
-	for rank, o := range offers {
-		if o.Checkpoint > s.step || o.Checkpoint == s.step && !s.checkpoint {
-			s.donor, s.step, s.checkpoint = rank, o.Checkpoint, true
-		}
-	}
-	if s.checkpoint {
-		return s, nil
-	}
-	for rank, o := range offers {
-		if o.Checkpoint == DamagedCheckpoints {
-			return s, fault.New(ErrStateLost, "every checkpoint of rank %d is damaged, and its log names them: put back a sound one, or move them away to start afresh", rank)
-		}
-	}
-	if recorded > 0 || slices.ContainsFunc(offers, func(o Offer) bool { return o.Used }) {
-		return s, fault.New(ErrStateLost, "every rank that held it is gone, and there is no checkpoint: restart all ranks, with RANKMESH_CHECKPOINT_DIR set to survive this")
-	}
-	return s, nil
 }

@@ -33,6 +33,7 @@ type decision struct {
 	ending   epochID // the epoch whose members should reform
 	idleOnly bool    // only the idle ones should
 	spares   []identity
+	awaited  string
 	refused  []refusal
 	ask      []Member // those worth probing
 }
@@ -188,7 +189,7 @@ func (v view) startRun(d *decision) {
 	d.next = &record{epochID: epochID{Number: 1}, terms: want}
 	if old != nil {
 		d.next.Origin, d.next.Bans, d.next.OwnVolumes = old.Origin, old.Bans, old.OwnVolumes && !old.Finished
-		d.next.Dropped = v.dropped(nil)
+		d.next.Dropped, d.next.Restarted = v.dropped(nil), old.Restarted || old.stateful()
 	}
 	for _, e := range fit[:size] {
 		d.next.Members = append(d.next.Members, recordedMember{Member: e.Member, Since: 1})
@@ -255,6 +256,10 @@ func (v view) continueRun(d *decision, c census) {
 		}
 		c.reported, fit = slices.DeleteFunc(c.reported, leaveOut), slices.DeleteFunc(fit, leaveOut)
 	}
+	finishing := slices.ContainsFunc(c.reported, func(e entry) bool { return e.Report.Finishing })
+	if finishing {
+		fit, l.multiple = nil, 0
+	}
 	present := slices.Concat(c.reported, fit)
 	least := l.least(present)
 	switch {
@@ -262,10 +267,13 @@ func (v view) continueRun(d *decision, c census) {
 		d.status = fmt.Sprintf("waiting up to %v for silent members of epoch %d, which hold state that no other rank has: %s", holderWait, old.Number, listNames(c.silent))
 		return
 	case len(c.awaited) > 0:
+		if len(c.reported) > 0 {
+			d.awaited = c.awaited[0]
+		}
 		d.status = fmt.Sprintf("waiting for members of epoch %d to reform or go: %s; %d are present: %s",
 			old.Number, listNames(c.awaited), len(present), listNames(names(present)))
 		return
-	case l.size(len(present)) < least || !final:
+	case l.size(len(present)) < least && !finishing || !final:
 		d.status = fmt.Sprintf("waiting for ranks: %d of at least %d are present: %s", len(present), least, listNames(names(present)))
 		if len(idle) > 0 {
 			d.status += "; these have no driver: " + listNames(idle)
@@ -313,7 +321,7 @@ func (v view) nextRecord(kept, newcomers []entry) *record {
 	old := v.record
 	next := &record{
 		epochID: epochID{old.Run, old.Number + 1}, terms: old.terms, Origin: old.Origin, Secret: old.Secret,
-		Applied: committed(kept, old.Applied), Bans: old.Bans, Dropped: v.dropped(kept), OwnVolumes: old.OwnVolumes,
+		Applied: committed(kept, old.Applied), Bans: old.Bans, Dropped: v.dropped(kept), OwnVolumes: old.OwnVolumes, Restarted: old.Restarted,
 	}
 	since := map[uint64]int64{}
 	for _, s := range old.Members {

@@ -71,6 +71,9 @@ type Progress struct {
 	Applied int64 `json:"applied,omitempty"`
 	// Held says that the rank has the next step's result, but has not applied it.
 	Held bool `json:"held,omitempty"`
+	// Finishing says that the rank has taken its last step. The next epoch is
+	// for settling that, so it needs no minimum size and takes no newcomers.
+	Finishing bool `json:"finishing,omitempty"`
 	// Vacant says that a served rank reports for a driver that has gone, so
 	// that the report counts as idle even if the next driver is there.
 	Vacant bool `json:"-"`
@@ -88,6 +91,8 @@ type Verdict struct {
 	Holders int
 	// HasState says that this rank is among them.
 	HasState bool
+	// Restarted says that an earlier run of the job held a state.
+	Restarted bool
 
 	_ struct{}
 }

@@ -85,6 +85,8 @@ type record struct {
 	Dropped []identity `json:"dropped,omitempty"`
 	// Stateful is added to an epoch that opened without a holder, once it has one.
 	Stateful bool `json:"stateful,omitempty"`
+	// Restarted says that an earlier run was stateful.
+	Restarted bool `json:"restarted,omitempty"`
 	// OwnVolumes says that the newest checkpoint may be on these members' volumes
 	// alone. The record then outlasts them, for the sake of Config.StartWait.
 	OwnVolumes bool `json:"ownVolumes,omitempty"`
@@ -133,6 +135,8 @@ type notice struct {
 	Refused  []refusal `json:"refused,omitempty"`
 	// Spares lists those who wait, if the epoch can take none of them.
 	Spares []identity `json:"spares,omitempty"`
+	// Awaited names a running member that has yet to give up the epoch.
+	Awaited string `json:"awaited,omitempty"`
 }
 
 // A refusal turns away a process that asked to join.
@@ -169,7 +173,7 @@ func (r *record) member(name string) (Member, bool) {
 // epoch returns the record as a rank sees it; -1 is for a reader that is no member.
 func (r *record) epoch(rank int) *Epoch {
 	e := &Epoch{Run: r.Run, Number: r.Number, Secret: slices.Clone(r.Secret), Rank: rank, Members: make([]Member, len(r.Members))}
-	e.Verdict = Verdict{Applied: r.Applied, HasState: rank >= 0 && r.Members[rank].HasState}
+	e.Verdict = Verdict{Applied: r.Applied, Restarted: r.Restarted, HasState: rank >= 0 && r.Members[rank].HasState}
 	for i, s := range r.Members {
 		e.Members[i] = s.Member
 		if s.HasState {

@@ -256,7 +256,7 @@ func (c *connection) close(current *record) error {
 	if err := c.store.Revoke(ctx, c.lease); err != nil {
 		return err
 	}
-	if h.record.rank(c.cfg.Self) < 0 || h.record.Finished || h.record.OwnVolumes {
+	if h.record.rank(c.cfg.Self) < 0 || h.record.Finished || h.record.OwnVolumes || h.record.stateful() {
 		return nil
 	}
 	t := store.Txn{

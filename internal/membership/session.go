@@ -129,6 +129,19 @@ func (s *Session) Reform(ctx context.Context, r Report) (epoch *Epoch, err error
 // reform, or the job has moved on. It does no I/O.
 func (s *Session) Wanted() bool { return s.open.Err() == nil && s.agent.wanted() }
 
+// Awaited returns the name of a member that holds up the next epoch, or "". It
+// does no I/O.
+func (s *Session) Awaited() string {
+	h, err := s.agent.head()
+	if current := s.agent.current.Load(); err != nil || current == nil || h.notice == nil || h.notice.Ending != current.epochID {
+		return ""
+	}
+	if h.notice.Awaited == s.agent.cfg.Self.Name {
+		return "" // its own report is on its way
+	}
+	return h.notice.Awaited
+}
+
 // SetIdle says whether the process has no program to run collectives, as a
 // served rank without a driver. It does not block.
 //

@@ -12,6 +12,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/rankmesh/rankmesh/internal/commit"
 )
 
 var (
@@ -28,6 +30,7 @@ const (
 	countNewcomers plant = "counting ranks without state"
 	noCompare      plant = "writing the record without comparing"
 	eternalLeases  plant = "waiting for a frozen rank for ever"
+	skipStore      plant = "finishing without a checkpoint"
 )
 
 type scenario struct {
@@ -35,7 +38,11 @@ type scenario struct {
 	size, minSize int
 	steps         int64
 	checkpoints   bool
-	faults        map[int]simFault // by the number of the point that they linkFailure at
+	ownVolumes    bool
+	layout        commit.Layout
+	verifyEvery   int64
+	mixed         bool             // some ranks know only the first protocol
+	faults        map[int]simFault // by the number of the point that they strike at
 	planted       plant
 	tracing       bool
 }
@@ -44,8 +51,15 @@ func randomScenario(seed uint64) scenario {
 	r := rand.New(rand.NewPCG(seed, 0))
 	c := scenario{seed: seed, size: 1 + r.IntN(5), steps: 1 + r.Int64N(5), checkpoints: r.IntN(2) == 0, faults: map[int]simFault{}}
 	c.minSize = 1 + r.IntN(c.size)
-	// Faults come close together, so that they linkFailure during recoveries.
-	point := r.IntN(c.size * (10 + 6*int(c.steps)))
+	c.ownVolumes, c.verifyEvery = r.IntN(3) == 0, r.Int64N(3)
+	switch r.IntN(5) {
+	case 0:
+		c.mixed = true
+	case 1, 2:
+		c.layout = commit.Layout{Shards: 1 + r.IntN(5), Copies: 1 + r.IntN(3)}
+	}
+	// Faults come close together, so that they strike during recoveries.
+	point := r.IntN(c.size * (20 + 8*int(c.steps)))
 	for range 1 + r.IntN(6) {
 		point += 1 + r.IntN(12*c.size)
 		c.faults[point] = simFaults[r.IntN(len(simFaults))]
@@ -71,27 +85,31 @@ func TestSimulationRandom(t *testing.T) {
 	for seed := uint64(1); seed <= *simSeeds; seed++ {
 		s := randomScenario(seed).run()
 		if s.violation != nil {
-			t.Fatalf("%v\nreplay: go test ./membership -run SimulationRandom -v -sim.seed %d", s.violation, seed)
+			t.Fatalf("%v\nreplay: go test ./internal/membership -run SimulationRandom -v -sim.seed %d", s.violation, seed)
 		}
 		for what, n := range s.seen {
 			seen[what] += n
 		}
 	}
 	t.Logf("%d schedules: %v", *simSeeds, seen)
-	for _, what := range []string{"committed by verdict", "dropped by verdict", "committed by the finished record", "evicted", "restored a checkpoint", "lost the state"} {
+	for _, what := range []string{
+		"committed by verdict", "dropped by verdict", "committed by the finished record", "evicted", "restored a checkpoint", "lost the state",
+		"a copy was torn", "moved a shard", "restored a shard", "repaired a drift", "found no majority", "could not store the last step",
+		"put out: " + string(otherCalls), "put out: " + string(cannotLoad), "put out: " + string(finishesEarly),
+	} {
 		if seen[what] == 0 {
 			t.Errorf("no schedule reached the case %q", what)
 		}
 	}
 }
 
-// Each fault failures at each point of a job that admits a newcomer, and of one
-// that recovers from a death.
+// Each fault strikes at each point of a job that admits a newcomer, and of one
+// that recovers from a death. Shards move in both.
 func TestSimulationEveryPoint(t *testing.T) {
 	schedules := 0
 	for _, first := range []string{"add", "kill"} {
-		base := scenario{seed: 1, size: 3, minSize: 2, steps: 4, checkpoints: true}
-		base.faults = map[int]simFault{50: simFaults[slices.IndexFunc(simFaults, func(f simFault) bool { return f.name == first })]}
+		base := scenario{seed: 1, size: 3, minSize: 2, steps: 3, checkpoints: true, layout: commit.Layout{Shards: 3, Copies: 2}}
+		base.faults = map[int]simFault{95: simFaults[slices.IndexFunc(simFaults, func(f simFault) bool { return f.name == first })]}
 		plain := base.run()
 		if len(plain.meshes) < 2 {
 			t.Fatalf("%q led to no second epoch", first)
@@ -119,7 +137,7 @@ func TestSimulationReplays(t *testing.T) {
 }
 
 func TestSimulationFindsPlantedDefects(t *testing.T) {
-	for _, defect := range []plant{ignoreVote, forgetHeld, countNewcomers, noCompare, eternalLeases} {
+	for _, defect := range []plant{ignoreVote, forgetHeld, countNewcomers, noCompare, eternalLeases, skipStore} {
 		t.Run(string(defect), func(t *testing.T) {
 			for seed := uint64(1); seed <= 3000; seed++ {
 				c := randomScenario(seed)

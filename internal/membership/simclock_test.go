@@ -23,21 +23,24 @@ const (
 // one queue, so the seed decides everything.
 type sim struct {
 	scenario
-	rand      *rand.Rand
-	now       time.Duration
-	queue     events
-	sequence  int
-	store     membership.SimStore
-	procs     []*proc
-	meshes    map[string]*mesh
-	cuts      map[[2]*proc]time.Duration // since when
-	outages   int
-	saved     *state // the checkpoint
-	points    int
-	named     int
-	trace     []string
-	violation error
-	seen      map[string]int // what happened, for the coverage check
+	rand         *rand.Rand
+	now          time.Duration
+	queue        events
+	sequence     int
+	store        membership.SimStore
+	procs        []*proc
+	meshes       map[string]*mesh
+	cuts         map[[2]*proc]time.Duration // since when
+	outages      int
+	disks        map[file]content
+	oddity       oddity // the one that the schedule has had, if any
+	driftedLate  bool   // after the last comparison
+	fewestCopies int
+	points       int
+	named        int
+	trace        []string
+	violation    error
+	seen         map[string]int // what happened, for the coverage check
 }
 
 type event struct {
@@ -89,6 +92,7 @@ func (s *sim) living() []*proc {
 // run plays the scenario until every process has exited.
 func (c scenario) run() *sim {
 	s := &sim{scenario: c, rand: rand.New(rand.NewPCG(c.seed, 1)), meshes: map[string]*mesh{}, cuts: map[[2]*proc]time.Duration{}, seen: map[string]int{}}
+	s.disks, s.fewestCopies = map[file]content{}, c.layout.Copies
 	s.store.NoCompare = c.planted == noCompare
 	for range c.size {
 		s.start("")
@@ -120,6 +124,15 @@ type proc struct {
 	epoch   *membership.Epoch
 	mesh    *mesh
 	state   *state
+	shards  map[int]*state
+	stored  commit.Checkpoint
+
+	odd                                           oddity
+	firstRelease                                  bool
+	auditing                                      bool
+	ruling                                        commit.Ruling
+	why                                           error
+	veteran, evicted, drifted, finishing, exiting bool
 
 	next  func() (struct{}, bool)
 	stop  func()
@@ -137,12 +150,13 @@ type proc struct {
 var errKilled = errors.New("killed")
 
 // start runs a process, under a new name unless one is given.
-func (s *sim) start(name string) {
+func (s *sim) start(name string) *proc {
 	if name == "" {
 		name = fmt.Sprintf("rank-%d", s.named)
 		s.named++
 	}
 	p := &proc{sim: s, self: membership.Member{Name: name, Incarnation: uint64(len(s.procs) + 1)}, cancel: func() {}}
+	p.firstRelease = s.mixed && s.rand.IntN(3) == 0
 	s.procs = append(s.procs, p)
 	p.next, p.stop = iter.Pull(func(yield func(struct{}) bool) {
 		defer func() {
@@ -154,6 +168,7 @@ func (s *sim) start(name string) {
 		p.main()
 	})
 	p.resumeAfter(s.latency())
+	return p
 }
 
 func (p *proc) logf(format string, args ...any) {

@@ -2,7 +2,7 @@ package membership_test
 
 import "time"
 
-// A simFault failures the process that has reached a point of the protocol.
+// A simFault strikes the process that has reached a point of the protocol.
 type simFault struct {
 	name   string
 	inject func(*proc)
@@ -52,6 +52,44 @@ var simFaults = []simFault{
 		p.cancel()
 		p.Wake()
 	}},
+	oddFault(otherCalls, true),
+	oddFault(cannotLoad, true),
+	oddFault(finishesEarly, true),
+	oddFault(finishesEarly, false),
+	oddFault(cannotSave, false),
+	oddFault(diskFull, false),
+	oddFault(drifts, false),
+}
+
+// An oddity is a way in which one rank differs from the rest.
+type oddity string
+
+const (
+	otherCalls    oddity = "makes other calls"
+	cannotLoad    oddity = "cannot load"
+	finishesEarly oddity = "finishes early"
+	cannotSave    oddity = "cannot save"
+	diskFull      oddity = "has a full disk"
+	drifts        oddity = "drifts"
+)
+
+// oddFault makes a rank odd, or adds one that is. A schedule has at most one,
+// and none beside the first release, whose protocol cannot tell who is right.
+func oddFault(o oddity, newcomer bool) simFault {
+	name := "a member " + string(o)
+	if newcomer {
+		name = "a newcomer " + string(o)
+	}
+	return simFault{name, func(p *proc) {
+		if p.oddity != "" || p.mixed || o == drifts && p.verifyEvery == 0 {
+			return
+		}
+		if p.oddity = o; newcomer {
+			p = p.start("")
+		}
+		p.odd, p.drifted = o, o == drifts
+		p.driftedLate = p.finishing || p.state != nil && p.state.steps == p.steps
+	}}
 }
 
 func (s *sim) anyone() *proc {

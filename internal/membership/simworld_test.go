@@ -5,19 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/membership"
 )
-
-// A state is the job's state after some steps. A step's result is the state
-// that follows, so two results for one state are a fork.
-type state struct {
-	steps int64
-	next  *state
-}
 
 // main is the program that each process runs.
 func (p *proc) main() {
@@ -30,38 +24,71 @@ func (p *proc) main() {
 			return
 		}
 	}
-	p.state = &state{}
+	p.state, p.shards = &state{}, map[int]*state{}
 	p.session = p.store.Open(p, membership.Config{Job: "sim", Token: "token", Size: p.size, MinSize: p.minSize, Self: p.self, FailureTimeout: simTimeout})
-	p.machine = commit.New(p)
+	p.machine = commit.New(p, commit.Config{Layout: p.layout, VerifyEvery: p.verifyEvery, Seed: p.self.Incarnation << 32})
 	err := p.retry(func(ctx context.Context) error { return p.Reform(ctx, membership.Progress{}) })
 	if err == nil {
 		err = p.retry(p.machine.Start)
 	}
-	for err == nil && p.machine.Progress().Applied < p.steps {
+	for err == nil && p.machine.Progress().Applied < p.steps && p.odd != finishesEarly {
 		err = p.retry(p.step)
 	}
 	if err == nil {
-		if err = p.retry(p.machine.Finish); err == nil && p.state.steps != p.steps {
-			p.fail("%s finished with %d steps of %d", p.self.Name, p.state.steps, p.steps)
+		p.finishing = true
+		if err = p.retry(p.machine.Finish); err == nil {
+			p.checkFinish()
 		}
 	}
+	p.exiting = true
 	p.logf("exits: %v", err)
-	switch {
-	case err == nil, errors.Is(err, commit.ErrLeft):
-	case errors.Is(err, membership.ErrFinished):
-		if got := p.machine.Progress(); got.HasState && got.Applied < p.steps && !p.disturbed {
-			p.fail("%s was a member to the end, but missed the last step", p.self.Name)
-		}
-	case errors.Is(err, commit.ErrStateLost):
-		p.note("lost the state")
-		p.checkNoHolder()
-	case !errors.Is(err, fault.ErrEvicted) || !p.disturbed:
-		p.fail("%s failed: %v", p.self.Name, err)
+	p.checkExit(err)
+	if err != nil && !errors.Is(err, membership.ErrFinished) && p.machine.Trusted() {
+		_ = p.machine.Store(context.Background())
 	}
 	if p.Point("close"); p.Online() {
 		p.session.Expire()
 	}
 	p.exit()
+}
+
+func (p *proc) checkFinish() {
+	p.checkStored()
+	for _, member := range p.mesh.members {
+		q := p.procs[member.Incarnation-1]
+		if p.state.steps != p.steps && (p.odd != finishesEarly && p.oddity != finishesEarly || q.veteran && !q.finishing && !q.evicted && q.mesh == p.mesh) {
+			p.fail("%s finished with %d steps of %d", p.self.Name, p.state.steps, p.steps)
+		}
+		if q.exiting && q.mesh == p.mesh && q.machine.Progress().HasState && (q.odd == drifts) != (p.odd == drifts) && !p.driftedLate {
+			p.fail("%s and %s finished with different states", p.self.Name, q.self.Name)
+		}
+	}
+}
+
+// checkExit fails unless the rank had reason to stop with err.
+func (p *proc) checkExit(err error) {
+	switch {
+	case err == nil, errors.Is(err, commit.ErrLeft):
+	case errors.Is(err, membership.ErrFinished):
+		if got := p.machine.Progress(); got.HasState && got.Applied < p.steps && !p.disturbed && p.oddity != finishesEarly {
+			p.fail("%s was a member to the end, but missed the last step", p.self.Name)
+		}
+	case errors.Is(err, commit.ErrStateLost):
+		p.note("lost the state")
+		if p.checkNoHolder(); p.layout.Shards > 0 {
+			clear(p.disks) // as the error advises, should it be for incomplete checkpoints
+		}
+	case p.machine.Excluded() && p.odd != "":
+		p.note("put out: " + string(p.odd))
+	case p.oddity == diskFull && strings.Contains(err.Error(), errDiskFull.Error()):
+		p.note("could not store the last step")
+	case p.oddity == drifts && errors.Is(err, fault.ErrMismatch) && !p.machine.Excluded():
+		p.note("found no majority")
+	case p.oddity != "" && (!p.veteran || p.evicted) && (p.machine.Excluded() || errors.Is(err, fault.ErrMismatch)):
+		// The odd rank may outvote a newcomer, or tie with it, or fail to serve it.
+	case !errors.Is(err, fault.ErrEvicted) || !p.disturbed:
+		p.fail("%s failed: %v", p.self.Name, err)
+	}
 }
 
 // retry calls f again whenever the "cancel" fault has interrupted it.
@@ -81,7 +108,14 @@ func (p *proc) step(ctx context.Context) error {
 	var from, result *state
 	err := p.machine.Step(ctx, func() error {
 		from = p.state
-		all, err := p.collective(ctx, "compute", share{state: from, result: &state{steps: from.steps + 1}})
+		if p.checkShards(); from == halfLoaded {
+			p.fail("%s computes with a state that is half loaded", p.self.Name)
+		}
+		name := "compute"
+		if p.odd == otherCalls {
+			name = "compute otherwise"
+		}
+		all, err := p.collective(ctx, name, share{state: from, result: &state{steps: from.steps + 1}})
 		if err != nil {
 			return err
 		}
@@ -98,9 +132,11 @@ func (p *proc) step(ctx context.Context) error {
 		case from.next != nil && from.next != result:
 			p.fail("step %d was applied in two versions, so one is lost", result.steps)
 		}
-		from.next, p.state = result, result
-		if p.checkpoints && result.steps%2 == 0 && result.steps < p.steps {
-			p.saved = result
+		from.next, p.state, p.veteran = result, result, true
+		for shard, s := range p.shards {
+			if p.shards[shard] = result; s != from {
+				p.fail("%s applied step %d to shard %d, which was not computed with", p.self.Name, result.steps, shard)
+			}
 		}
 		return nil
 	})
@@ -108,15 +144,6 @@ func (p *proc) step(ctx context.Context) error {
 		p.fail("%s counts %d steps but has applied %d", p.self.Name, got.Applied, p.state.steps)
 	}
 	return err
-}
-
-// checkNoHolder fails if the job gave up a state that a healthy rank holds.
-func (p *proc) checkNoHolder() {
-	for _, q := range p.living() {
-		if q.machine != nil && !q.disturbed && !q.leaving && q.machine.Progress().HasState && q.mesh.order < p.mesh.order {
-			p.fail("the job gave up its state although %s holds it", q.self.Name)
-		}
-	}
 }
 
 // A mesh is the links of one epoch.
@@ -128,17 +155,21 @@ type mesh struct {
 	gone    map[*proc]bool // those that said goodbye
 	failure error
 	accuser map[*proc][]int
+	parcels map[route]parcel
 }
 
 type share struct {
 	state, result *state
 	ballot        commit.Ballot
 	offer         commit.Offer
+	report        commit.Report
+	claim         commit.Claim
 }
 
 // collective gathers a share from every rank. When an epoch fails, a call that
 // all had entered may still succeed on any of them.
 func (p *proc) collective(ctx context.Context, name string, own share) ([]share, error) {
+	own.claim = commit.Claim{Name: p.self.Name, Does: name, Veteran: p.veteran}
 	p.Point(name)
 	m := p.mesh
 	round := m.calls[p]
@@ -151,34 +182,50 @@ func (p *proc) collective(ctx context.Context, name string, own share) ([]share,
 	m.rounds[round][p] = own
 	p.wakeAll()
 	p.Point(name + " sent")
-	for ; ; p.Sleep(simTimeout / 5) {
-		if ctx.Err() != nil {
-			p.Abort("cancelled")
-			return nil, ctx.Err()
-		}
-		blocked := p.detect(m.rounds[round])
-		if len(m.rounds[round]) == len(m.members) && !blocked && (m.failure == nil || p.Intn(2) == 0) {
-			break
-		}
-		if m.failure != nil {
-			return nil, m.failure
-		}
+	if err := p.await(ctx, func(q *proc) bool { return m.rounds[round][q].claim.Does != "" }); err != nil {
+		return nil, err
 	}
 	var all []share
+	var claims []commit.Claim
 	for _, member := range m.members {
-		all = append(all, m.rounds[round][p.procs[member.Incarnation-1]])
+		s := m.rounds[round][p.procs[member.Incarnation-1]]
+		all, claims = append(all, s), append(claims, s.claim)
+	}
+	if ruling, why := commit.Judge(claims, p.Rank()); ruling != commit.Agreed && p.auditing {
+		p.ruling, p.why = ruling, why
+		return nil, why
+	} else if ruling != commit.Agreed {
+		p.endEpoch(fault.ErrMismatch)
+		return nil, m.failure
 	}
 	p.Point(name + " done")
 	return all, nil
 }
 
-// detect fails the epoch as the links would, and reports whether one is cut.
-func (p *proc) detect(round map[*proc]share) (blocked bool) {
+// await waits until every member has sent what this rank needs of it.
+func (p *proc) await(ctx context.Context, sent func(*proc) bool) error {
+	for ; ; p.Sleep(simTimeout / 5) {
+		if ctx.Err() != nil {
+			p.Abort("cancelled")
+			return ctx.Err()
+		}
+		if blocked := p.detect(sent); !blocked && (p.mesh.failure == nil || p.Intn(2) == 0) {
+			return nil
+		}
+		if p.mesh.failure != nil {
+			return p.mesh.failure
+		}
+	}
+}
+
+// detect fails the epoch as the links would, and reports whether a link is cut
+// or a member has yet to send.
+func (p *proc) detect(hasSent func(*proc) bool) (blocked bool) {
 	for rank, member := range p.mesh.members {
 		q := p.procs[member.Incarnation-1]
 		since, cut := p.cuts[pair(p, q)]
-		_, sent := round[q]
-		blocked = blocked || cut
+		sent := hasSent(q)
+		blocked = blocked || cut || !sent
 		switch {
 		case p.mesh.gone[q] && !sent:
 			p.endEpoch(fault.ErrPeerLost)
@@ -218,6 +265,7 @@ func (p *proc) Reform(ctx context.Context, progress membership.Progress) error {
 		// several ranks were silent to it, which looks like its own fault.
 		disturbed := slices.DeleteFunc(slices.Clone(p.procs), func(q *proc) bool { return !q.disturbed && !q.dead })
 		excused := len(report.Unreachable) > 0 && (!progress.HasState || len(disturbed) > 1)
+		p.evicted = true
 		if p.note("evicted"); !p.disturbed && !excused {
 			p.fail("%s was evicted although nothing happened to it", p.self.Name)
 		}
@@ -227,11 +275,12 @@ func (p *proc) Reform(ctx context.Context, progress membership.Progress) error {
 	}
 	id := fmt.Sprint(e.Run, "/", e.Number)
 	if p.meshes[id] == nil {
-		p.meshes[id] = &mesh{order: len(p.meshes), members: e.Members, calls: map[*proc]int{}, gone: map[*proc]bool{}, accuser: map[*proc][]int{}}
+		p.meshes[id] = &mesh{order: len(p.meshes), members: e.Members, calls: map[*proc]int{}, gone: map[*proc]bool{}, accuser: map[*proc][]int{}, parcels: map[route]parcel{}}
 	}
-	p.epoch, p.mesh = e, p.meshes[id]
+	p.epoch, p.mesh, p.auditing, p.ruling = e, p.meshes[id], false, commit.Agreed
+	finishing := slices.ContainsFunc(p.procs, func(q *proc) bool { return q.finishing })
 	p.logf("enters epoch %s of %d with %+v", id, len(e.Members), e.Verdict)
-	if !slices.Equal(p.mesh.members, e.Members) || len(e.Members) < p.minSize || e.Number == 1 && len(e.Members) != p.size {
+	if !slices.Equal(p.mesh.members, e.Members) || len(e.Members) < p.minSize && !finishing || e.Number == 1 && len(e.Members) != p.size {
 		p.fail("epoch %s has the members %v on one rank and %v on another", id, p.mesh.members, e.Members)
 	}
 	if progress.HasState && (!e.Verdict.HasState || e.Verdict.Applied < progress.Applied) {
@@ -256,15 +305,20 @@ func (p *proc) Finish(ctx context.Context, progress membership.Progress) error {
 func (p *proc) Vote(ctx context.Context, b commit.Ballot) (commit.Ballot, error) {
 	all, err := p.collective(ctx, "vote", share{ballot: b})
 	for _, s := range all {
-		b = commit.Ballot{Wanted: b.Wanted || s.ballot.Wanted, Leaving: b.Leaving || s.ballot.Leaving, Staying: b.Staying || s.ballot.Staying}
+		o := s.ballot
+		b = commit.Ballot{
+			Wanted: b.Wanted || o.Wanted, Leaving: b.Leaving || o.Leaving, Staying: b.Staying || o.Staying,
+			Verify: b.Verify || o.Verify, Checkpoint: b.Checkpoint || o.Checkpoint,
+		}
 	}
-	if p.planted == ignoreVote {
+	if p.auditing = p.auditing && err != nil; p.planted == ignoreVote {
 		return b, nil
 	}
 	return b, err
 }
 
 func (p *proc) Exchange(ctx context.Context, o commit.Offer) (offers []commit.Offer, err error) {
+	o.Directory, o.Reports = p.directory(), !p.firstRelease
 	all, err := p.collective(ctx, "exchange", share{offer: o})
 	for _, s := range all {
 		offers = append(offers, s.offer)
@@ -272,34 +326,22 @@ func (p *proc) Exchange(ctx context.Context, o commit.Offer) (offers []commit.Of
 	return offers, err
 }
 
-func (p *proc) Copy(ctx context.Context, donor int, receive bool) error {
-	all, err := p.collective(ctx, "copy", share{state: p.state})
-	if err == nil && receive {
-		p.state = all[donor].state
+func (p *proc) Share(ctx context.Context, t commit.Topic, r commit.Report) (reports []commit.Report, err error) {
+	r.Name = p.self.Name
+	all, err := p.collective(ctx, "share "+string(t), share{report: r})
+	for _, s := range all {
+		reports = append(reports, s.report)
 	}
-	return err
+	return reports, err
 }
 
-func (p *proc) Checkpoint() (int64, error) {
-	if p.checkNoHolder(); p.state.steps == 0 {
-		p.state = &state{} // a new history, should the job begin again from here
-	}
-	if p.saved == nil {
-		return commit.NoCheckpoint, nil
-	}
-	return p.saved.steps, nil
+func (p *proc) Ballot(step int64) commit.Ballot {
+	return commit.Ballot{Wanted: p.session.Wanted(), Leaving: p.leaving, Staying: !p.leaving, Checkpoint: p.checkpoints && step%2 == 0}
 }
 
-func (p *proc) Restore(step int64) error {
-	p.note("restored a checkpoint")
-	p.state = &state{steps: step} // a new history, which may differ from the old
-	return nil
-}
-
-func (p *proc) Ballot() commit.Ballot {
-	return commit.Ballot{Wanted: p.session.Wanted(), Leaving: p.leaving, Staying: !p.leaving}
-}
-
+func (p *proc) Audit(bool)                               { p.auditing = true }
+func (p *proc) Ruling() (commit.Ruling, error)           { return p.ruling, p.why }
+func (p *proc) Warn(message string, cause error)         { p.logf("%s: %v", message, cause) }
 func (p *proc) Verdict() membership.Verdict              { return p.epoch.Verdict }
 func (p *proc) Rank() int                                { return p.epoch.Rank }
 func (p *proc) Failed() bool                             { return p.mesh.failure != nil && p.Intn(2) == 0 }

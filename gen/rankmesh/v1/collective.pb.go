@@ -289,6 +289,7 @@ type DriveRequest struct {
 	//	*DriveRequest_Evict_
 	//	*DriveRequest_Hold_
 	//	*DriveRequest_Committed_
+	//	*DriveRequest_Awaited_
 	Call isDriveRequest_Call `protobuf_oneof:"call"`
 	// The bytes that the call sends, in the rank's byte order. What does not fit
 	// here follows in messages that hold nothing else, before any other call.
@@ -474,6 +475,15 @@ func (x *DriveRequest) GetCommitted() *DriveRequest_Committed {
 	return nil
 }
 
+func (x *DriveRequest) GetAwaited() *DriveRequest_Awaited {
+	if x != nil {
+		if x, ok := x.Call.(*DriveRequest_Awaited_); ok {
+			return x.Awaited
+		}
+	}
+	return nil
+}
+
 func (x *DriveRequest) GetData() []byte {
 	if x != nil {
 		return x.Data
@@ -565,6 +575,10 @@ type DriveRequest_Committed_ struct {
 	Committed *DriveRequest_Committed `protobuf:"bytes,22,opt,name=committed,proto3,oneof"`
 }
 
+type DriveRequest_Awaited_ struct {
+	Awaited *DriveRequest_Awaited `protobuf:"bytes,30,opt,name=awaited,proto3,oneof"`
+}
+
 func (*DriveRequest_Attach_) isDriveRequest_Call() {}
 
 func (*DriveRequest_Collective_) isDriveRequest_Call() {}
@@ -590,6 +604,8 @@ func (*DriveRequest_Evict_) isDriveRequest_Call() {}
 func (*DriveRequest_Hold_) isDriveRequest_Call() {}
 
 func (*DriveRequest_Committed_) isDriveRequest_Call() {}
+
+func (*DriveRequest_Awaited_) isDriveRequest_Call() {}
 
 // A DriveResponse with no event and no data is a heartbeat.
 type DriveResponse struct {
@@ -889,7 +905,9 @@ type StepProgress struct {
 	HasState bool                   `protobuf:"varint,1,opt,name=has_state,json=hasState,proto3" json:"has_state,omitempty"`
 	Applied  int64                  `protobuf:"varint,2,opt,name=applied,proto3" json:"applied,omitempty"`
 	// It has the next step's result, but has not applied it.
-	Held          bool `protobuf:"varint,3,opt,name=held,proto3" json:"held,omitempty"`
+	Held bool `protobuf:"varint,3,opt,name=held,proto3" json:"held,omitempty"`
+	// It has taken its last step, so the next epoch needs no minimum size.
+	Finishing     bool `protobuf:"varint,4,opt,name=finishing,proto3" json:"finishing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -945,13 +963,22 @@ func (x *StepProgress) GetHeld() bool {
 	return false
 }
 
+func (x *StepProgress) GetFinishing() bool {
+	if x != nil {
+		return x.Finishing
+	}
+	return false
+}
+
 // A StepVerdict is the outcome of the progress that the ranks reported.
 type StepVerdict struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Applied int64                  `protobuf:"varint,1,opt,name=applied,proto3" json:"applied,omitempty"`
 	// The ranks whose state is valid, and whether this is one of them.
-	Holders       int32 `protobuf:"varint,2,opt,name=holders,proto3" json:"holders,omitempty"`
-	HasState      bool  `protobuf:"varint,3,opt,name=has_state,json=hasState,proto3" json:"has_state,omitempty"`
+	Holders  int32 `protobuf:"varint,2,opt,name=holders,proto3" json:"holders,omitempty"`
+	HasState bool  `protobuf:"varint,3,opt,name=has_state,json=hasState,proto3" json:"has_state,omitempty"`
+	// An earlier run of the job held a state.
+	Restarted     bool `protobuf:"varint,4,opt,name=restarted,proto3" json:"restarted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1003,6 +1030,13 @@ func (x *StepVerdict) GetHolders() int32 {
 func (x *StepVerdict) GetHasState() bool {
 	if x != nil {
 		return x.HasState
+	}
+	return false
+}
+
+func (x *StepVerdict) GetRestarted() bool {
+	if x != nil {
+		return x.Restarted
 	}
 	return false
 }
@@ -2548,6 +2582,43 @@ func (x *DriveRequest_Evict) GetReason() string {
 	return ""
 }
 
+// Awaited asks who keeps the rank waiting, in a call or in Reform.
+type DriveRequest_Awaited struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DriveRequest_Awaited) Reset() {
+	*x = DriveRequest_Awaited{}
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriveRequest_Awaited) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriveRequest_Awaited) ProtoMessage() {}
+
+func (x *DriveRequest_Awaited) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriveRequest_Awaited.ProtoReflect.Descriptor instead.
+func (*DriveRequest_Awaited) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 12}
+}
+
 // Hold says that the driver holds the job's state, until it says otherwise in
 // a Reform.
 type DriveRequest_Hold struct {
@@ -2563,7 +2634,7 @@ type DriveRequest_Hold struct {
 
 func (x *DriveRequest_Hold) Reset() {
 	*x = DriveRequest_Hold{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2575,7 +2646,7 @@ func (x *DriveRequest_Hold) String() string {
 func (*DriveRequest_Hold) ProtoMessage() {}
 
 func (x *DriveRequest_Hold) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[30]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2588,7 +2659,7 @@ func (x *DriveRequest_Hold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Hold.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Hold) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 12}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 13}
 }
 
 func (x *DriveRequest_Hold) GetShardCount() int64 {
@@ -2621,7 +2692,7 @@ type DriveRequest_Committed struct {
 
 func (x *DriveRequest_Committed) Reset() {
 	*x = DriveRequest_Committed{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2633,7 +2704,7 @@ func (x *DriveRequest_Committed) String() string {
 func (*DriveRequest_Committed) ProtoMessage() {}
 
 func (x *DriveRequest_Committed) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[31]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2646,7 +2717,7 @@ func (x *DriveRequest_Committed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Committed.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Committed) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 13}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 14}
 }
 
 // Fail ends the epoch for all ranks, and blames this one.
@@ -2661,7 +2732,7 @@ type DriveRequest_Fail struct {
 
 func (x *DriveRequest_Fail) Reset() {
 	*x = DriveRequest_Fail{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2673,7 +2744,7 @@ func (x *DriveRequest_Fail) String() string {
 func (*DriveRequest_Fail) ProtoMessage() {}
 
 func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[32]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2686,7 +2757,7 @@ func (x *DriveRequest_Fail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Fail.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Fail) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 14}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 15}
 }
 
 func (x *DriveRequest_Fail) GetReason() string {
@@ -2715,7 +2786,7 @@ type DriveRequest_Cancel struct {
 
 func (x *DriveRequest_Cancel) Reset() {
 	*x = DriveRequest_Cancel{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2727,7 +2798,7 @@ func (x *DriveRequest_Cancel) String() string {
 func (*DriveRequest_Cancel) ProtoMessage() {}
 
 func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[33]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2740,7 +2811,7 @@ func (x *DriveRequest_Cancel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Cancel.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Cancel) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 15}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 16}
 }
 
 func (x *DriveRequest_Cancel) GetReason() string {
@@ -2760,7 +2831,7 @@ type DriveRequest_Close struct {
 
 func (x *DriveRequest_Close) Reset() {
 	*x = DriveRequest_Close{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2772,7 +2843,7 @@ func (x *DriveRequest_Close) String() string {
 func (*DriveRequest_Close) ProtoMessage() {}
 
 func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[34]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2785,7 +2856,7 @@ func (x *DriveRequest_Close) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriveRequest_Close.ProtoReflect.Descriptor instead.
 func (*DriveRequest_Close) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 16}
+	return file_rankmesh_v1_collective_proto_rawDescGZIP(), []int{0, 17}
 }
 
 // Terms is the first message of a session.
@@ -2810,7 +2881,7 @@ type DriveResponse_Terms struct {
 
 func (x *DriveResponse_Terms) Reset() {
 	*x = DriveResponse_Terms{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2822,7 +2893,7 @@ func (x *DriveResponse_Terms) String() string {
 func (*DriveResponse_Terms) ProtoMessage() {}
 
 func (x *DriveResponse_Terms) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[35]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2889,15 +2960,20 @@ type DriveResponse_Result struct {
 	// From Attach, Derive and Reform.
 	Communicator *DriveResponse_Communicator `protobuf:"bytes,4,opt,name=communicator,proto3" json:"communicator,omitempty"`
 	// From Receive.
-	Source        int64 `protobuf:"varint,5,opt,name=source,proto3" json:"source,omitempty"`
-	Tag           int64 `protobuf:"varint,6,opt,name=tag,proto3" json:"tag,omitempty"`
+	Source int64 `protobuf:"varint,5,opt,name=source,proto3" json:"source,omitempty"`
+	Tag    int64 `protobuf:"varint,6,opt,name=tag,proto3" json:"tag,omitempty"`
+	// From Awaited: a member that is in no call, or "", and either how long a
+	// call has been stalled or that the wait is in Reform.
+	Awaited       string `protobuf:"bytes,30,opt,name=awaited,proto3" json:"awaited,omitempty"`
+	StalledMs     int64  `protobuf:"varint,31,opt,name=stalled_ms,json=stalledMs,proto3" json:"stalled_ms,omitempty"`
+	Reforming     bool   `protobuf:"varint,32,opt,name=reforming,proto3" json:"reforming,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DriveResponse_Result) Reset() {
 	*x = DriveResponse_Result{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2909,7 +2985,7 @@ func (x *DriveResponse_Result) String() string {
 func (*DriveResponse_Result) ProtoMessage() {}
 
 func (x *DriveResponse_Result) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[36]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2967,6 +3043,27 @@ func (x *DriveResponse_Result) GetTag() int64 {
 	return 0
 }
 
+func (x *DriveResponse_Result) GetAwaited() string {
+	if x != nil {
+		return x.Awaited
+	}
+	return ""
+}
+
+func (x *DriveResponse_Result) GetStalledMs() int64 {
+	if x != nil {
+		return x.StalledMs
+	}
+	return 0
+}
+
+func (x *DriveResponse_Result) GetReforming() bool {
+	if x != nil {
+		return x.Reforming
+	}
+	return false
+}
+
 type DriveResponse_Communicator struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Handle uint64                 `protobuf:"varint,1,opt,name=handle,proto3" json:"handle,omitempty"`
@@ -2987,7 +3084,7 @@ type DriveResponse_Communicator struct {
 
 func (x *DriveResponse_Communicator) Reset() {
 	*x = DriveResponse_Communicator{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2999,7 +3096,7 @@ func (x *DriveResponse_Communicator) String() string {
 func (*DriveResponse_Communicator) ProtoMessage() {}
 
 func (x *DriveResponse_Communicator) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[37]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3082,7 +3179,7 @@ type DriveResponse_Peer struct {
 
 func (x *DriveResponse_Peer) Reset() {
 	*x = DriveResponse_Peer{}
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[38]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3094,7 +3191,7 @@ func (x *DriveResponse_Peer) String() string {
 func (*DriveResponse_Peer) ProtoMessage() {}
 
 func (x *DriveResponse_Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_collective_proto_msgTypes[38]
+	mi := &file_rankmesh_v1_collective_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3135,7 +3232,7 @@ var File_rankmesh_v1_collective_proto protoreflect.FileDescriptor
 
 const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\n" +
-	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\x9b\x15\n" +
+	"\x1crankmesh/v1/collective.proto\x12\vrankmesh.v1\x1a\x1egoogle/protobuf/wrappers.proto\"\xe5\x15\n" +
 	"\fDriveRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\fcommunicator\x18\x02 \x01(\x04R\fcommunicator\x12:\n" +
@@ -3154,7 +3251,8 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x05close\x18\f \x01(\v2\x1f.rankmesh.v1.DriveRequest.CloseH\x00R\x05close\x127\n" +
 	"\x05evict\x18\x14 \x01(\v2\x1f.rankmesh.v1.DriveRequest.EvictH\x00R\x05evict\x124\n" +
 	"\x04hold\x18\x15 \x01(\v2\x1e.rankmesh.v1.DriveRequest.HoldH\x00R\x04hold\x12C\n" +
-	"\tcommitted\x18\x16 \x01(\v2#.rankmesh.v1.DriveRequest.CommittedH\x00R\tcommitted\x12\x12\n" +
+	"\tcommitted\x18\x16 \x01(\v2#.rankmesh.v1.DriveRequest.CommittedH\x00R\tcommitted\x12=\n" +
+	"\aawaited\x18\x1e \x01(\v2!.rankmesh.v1.DriveRequest.AwaitedH\x00R\aawaited\x12\x12\n" +
 	"\x04data\x18\x0f \x01(\fR\x04data\x122\n" +
 	"\x04note\x18( \x01(\v2\x1e.rankmesh.v1.DriveRequest.NoteR\x04note\x12\x1f\n" +
 	"\vsend_offset\x18\r \x01(\x04R\n" +
@@ -3222,7 +3320,8 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\bprogress\x18\x01 \x01(\v2\x19.rankmesh.v1.StepProgressR\bprogress\x1a3\n" +
 	"\x05Evict\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\x1a`\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x1a\t\n" +
+	"\aAwaited\x1a`\n" +
 	"\x04Hold\x12\x1f\n" +
 	"\vshard_count\x18\x01 \x01(\x03R\n" +
 	"shardCount\x12\x16\n" +
@@ -3236,7 +3335,7 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x06Cancel\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x1a\a\n" +
 	"\x05CloseB\x06\n" +
-	"\x04call\"\xfb\b\n" +
+	"\x04call\"\xd2\t\n" +
 	"\rDriveResponse\x128\n" +
 	"\x05terms\x18\x01 \x01(\v2 .rankmesh.v1.DriveResponse.TermsH\x00R\x05terms\x12;\n" +
 	"\x06result\x18\x02 \x01(\v2!.rankmesh.v1.DriveResponse.ResultH\x00R\x06result\x12\x16\n" +
@@ -3252,7 +3351,7 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\x0fcalls_in_flight\x18\x03 \x01(\rR\rcallsInFlight\x12#\n" +
 	"\rreserve_bytes\x18\x04 \x01(\x04R\freserveBytes\x12!\n" +
 	"\fshared_bytes\x18\x05 \x01(\x04R\vsharedBytes\x12(\n" +
-	"\x10no_shared_memory\x18\x06 \x01(\tR\x0enoSharedMemory\x1a\xde\x01\n" +
+	"\x10no_shared_memory\x18\x06 \x01(\tR\x0enoSharedMemory\x1a\xb5\x02\n" +
 	"\x06Result\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\afailure\x18\x02 \x01(\v2\x14.rankmesh.v1.FailureR\afailure\x12\x1d\n" +
@@ -3260,7 +3359,11 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"data_bytes\x18\x03 \x01(\x04R\tdataBytes\x12K\n" +
 	"\fcommunicator\x18\x04 \x01(\v2'.rankmesh.v1.DriveResponse.CommunicatorR\fcommunicator\x12\x16\n" +
 	"\x06source\x18\x05 \x01(\x03R\x06source\x12\x10\n" +
-	"\x03tag\x18\x06 \x01(\x03R\x03tag\x1a\xbf\x02\n" +
+	"\x03tag\x18\x06 \x01(\x03R\x03tag\x12\x18\n" +
+	"\aawaited\x18\x1e \x01(\tR\aawaited\x12\x1d\n" +
+	"\n" +
+	"stalled_ms\x18\x1f \x01(\x03R\tstalledMs\x12\x1c\n" +
+	"\treforming\x18  \x01(\bR\treforming\x1a\xbf\x02\n" +
 	"\fCommunicator\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x04R\x06handle\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\x05R\x04rank\x12\x14\n" +
@@ -3283,15 +3386,17 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\aperiods\x18\x02 \x03(\bR\aperiods\"E\n" +
 	"\x05Graph\x12\x18\n" +
 	"\asources\x18\x01 \x03(\x03R\asources\x12\"\n" +
-	"\fdestinations\x18\x02 \x03(\x03R\fdestinations\"Y\n" +
+	"\fdestinations\x18\x02 \x03(\x03R\fdestinations\"w\n" +
 	"\fStepProgress\x12\x1b\n" +
 	"\thas_state\x18\x01 \x01(\bR\bhasState\x12\x18\n" +
 	"\aapplied\x18\x02 \x01(\x03R\aapplied\x12\x12\n" +
-	"\x04held\x18\x03 \x01(\bR\x04held\"^\n" +
+	"\x04held\x18\x03 \x01(\bR\x04held\x12\x1c\n" +
+	"\tfinishing\x18\x04 \x01(\bR\tfinishing\"|\n" +
 	"\vStepVerdict\x12\x18\n" +
 	"\aapplied\x18\x01 \x01(\x03R\aapplied\x12\x18\n" +
 	"\aholders\x18\x02 \x01(\x05R\aholders\x12\x1b\n" +
-	"\thas_state\x18\x03 \x01(\bR\bhasState\"\xc2\x03\n" +
+	"\thas_state\x18\x03 \x01(\bR\bhasState\x12\x1c\n" +
+	"\trestarted\x18\x04 \x01(\bR\trestarted\"\xc2\x03\n" +
 	"\aFailure\x123\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x1b.rankmesh.v1.Failure.ReasonR\x06reason\x12\x12\n" +
 	"\x04code\x18\x02 \x01(\x05R\x04code\x12\x16\n" +
@@ -3397,7 +3502,7 @@ func file_rankmesh_v1_collective_proto_rawDescGZIP() []byte {
 }
 
 var file_rankmesh_v1_collective_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_rankmesh_v1_collective_proto_msgTypes = make([]protoimpl.MessageInfo, 40)
 var file_rankmesh_v1_collective_proto_goTypes = []any{
 	(CollectiveKind)(0),                // 0: rankmesh.v1.CollectiveKind
 	(DriveRequest_Note_Kind)(0),        // 1: rankmesh.v1.DriveRequest.Note.Kind
@@ -3432,16 +3537,17 @@ var file_rankmesh_v1_collective_proto_goTypes = []any{
 	(*DriveRequest_Reform)(nil),        // 30: rankmesh.v1.DriveRequest.Reform
 	(*DriveRequest_Finish)(nil),        // 31: rankmesh.v1.DriveRequest.Finish
 	(*DriveRequest_Evict)(nil),         // 32: rankmesh.v1.DriveRequest.Evict
-	(*DriveRequest_Hold)(nil),          // 33: rankmesh.v1.DriveRequest.Hold
-	(*DriveRequest_Committed)(nil),     // 34: rankmesh.v1.DriveRequest.Committed
-	(*DriveRequest_Fail)(nil),          // 35: rankmesh.v1.DriveRequest.Fail
-	(*DriveRequest_Cancel)(nil),        // 36: rankmesh.v1.DriveRequest.Cancel
-	(*DriveRequest_Close)(nil),         // 37: rankmesh.v1.DriveRequest.Close
-	(*DriveResponse_Terms)(nil),        // 38: rankmesh.v1.DriveResponse.Terms
-	(*DriveResponse_Result)(nil),       // 39: rankmesh.v1.DriveResponse.Result
-	(*DriveResponse_Communicator)(nil), // 40: rankmesh.v1.DriveResponse.Communicator
-	(*DriveResponse_Peer)(nil),         // 41: rankmesh.v1.DriveResponse.Peer
-	(*wrapperspb.Int32Value)(nil),      // 42: google.protobuf.Int32Value
+	(*DriveRequest_Awaited)(nil),       // 33: rankmesh.v1.DriveRequest.Awaited
+	(*DriveRequest_Hold)(nil),          // 34: rankmesh.v1.DriveRequest.Hold
+	(*DriveRequest_Committed)(nil),     // 35: rankmesh.v1.DriveRequest.Committed
+	(*DriveRequest_Fail)(nil),          // 36: rankmesh.v1.DriveRequest.Fail
+	(*DriveRequest_Cancel)(nil),        // 37: rankmesh.v1.DriveRequest.Cancel
+	(*DriveRequest_Close)(nil),         // 38: rankmesh.v1.DriveRequest.Close
+	(*DriveResponse_Terms)(nil),        // 39: rankmesh.v1.DriveResponse.Terms
+	(*DriveResponse_Result)(nil),       // 40: rankmesh.v1.DriveResponse.Result
+	(*DriveResponse_Communicator)(nil), // 41: rankmesh.v1.DriveResponse.Communicator
+	(*DriveResponse_Peer)(nil),         // 42: rankmesh.v1.DriveResponse.Peer
+	(*wrapperspb.Int32Value)(nil),      // 43: google.protobuf.Int32Value
 }
 var file_rankmesh_v1_collective_proto_depIdxs = []int32{
 	22, // 0: rankmesh.v1.DriveRequest.attach:type_name -> rankmesh.v1.DriveRequest.Attach
@@ -3451,61 +3557,62 @@ var file_rankmesh_v1_collective_proto_depIdxs = []int32{
 	26, // 4: rankmesh.v1.DriveRequest.derive:type_name -> rankmesh.v1.DriveRequest.Derive
 	30, // 5: rankmesh.v1.DriveRequest.reform:type_name -> rankmesh.v1.DriveRequest.Reform
 	31, // 6: rankmesh.v1.DriveRequest.finish:type_name -> rankmesh.v1.DriveRequest.Finish
-	35, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
-	36, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
-	37, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
+	36, // 7: rankmesh.v1.DriveRequest.fail:type_name -> rankmesh.v1.DriveRequest.Fail
+	37, // 8: rankmesh.v1.DriveRequest.cancel:type_name -> rankmesh.v1.DriveRequest.Cancel
+	38, // 9: rankmesh.v1.DriveRequest.close:type_name -> rankmesh.v1.DriveRequest.Close
 	32, // 10: rankmesh.v1.DriveRequest.evict:type_name -> rankmesh.v1.DriveRequest.Evict
-	33, // 11: rankmesh.v1.DriveRequest.hold:type_name -> rankmesh.v1.DriveRequest.Hold
-	34, // 12: rankmesh.v1.DriveRequest.committed:type_name -> rankmesh.v1.DriveRequest.Committed
-	21, // 13: rankmesh.v1.DriveRequest.note:type_name -> rankmesh.v1.DriveRequest.Note
-	38, // 14: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
-	39, // 15: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
-	10, // 16: rankmesh.v1.DriveResponse.cause:type_name -> rankmesh.v1.Failure
-	2,  // 17: rankmesh.v1.Failure.reason:type_name -> rankmesh.v1.Failure.Reason
-	42, // 18: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
-	11, // 19: rankmesh.v1.AllreduceResponse.place:type_name -> rankmesh.v1.Place
-	11, // 20: rankmesh.v1.AllgatherResponse.place:type_name -> rankmesh.v1.Place
-	12, // 21: rankmesh.v1.AlltoallvRequest.blocks:type_name -> rankmesh.v1.Block
-	11, // 22: rankmesh.v1.AlltoallvResponse.place:type_name -> rankmesh.v1.Place
-	12, // 23: rankmesh.v1.AlltoallvResponse.blocks:type_name -> rankmesh.v1.Block
-	12, // 24: rankmesh.v1.NeighborAlltoallRequest.blocks:type_name -> rankmesh.v1.Block
-	6,  // 25: rankmesh.v1.NeighborAlltoallRequest.grid:type_name -> rankmesh.v1.Grid
-	7,  // 26: rankmesh.v1.NeighborAlltoallRequest.graph:type_name -> rankmesh.v1.Graph
-	11, // 27: rankmesh.v1.NeighborAlltoallResponse.place:type_name -> rankmesh.v1.Place
-	12, // 28: rankmesh.v1.NeighborAlltoallResponse.blocks:type_name -> rankmesh.v1.Block
-	1,  // 29: rankmesh.v1.DriveRequest.Note.kind:type_name -> rankmesh.v1.DriveRequest.Note.Kind
-	0,  // 30: rankmesh.v1.DriveRequest.Collective.kind:type_name -> rankmesh.v1.CollectiveKind
-	5,  // 31: rankmesh.v1.DriveRequest.Collective.type:type_name -> rankmesh.v1.ElementType
-	5,  // 32: rankmesh.v1.DriveRequest.Send.type:type_name -> rankmesh.v1.ElementType
-	5,  // 33: rankmesh.v1.DriveRequest.Receive.type:type_name -> rankmesh.v1.ElementType
-	28, // 34: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
-	6,  // 35: rankmesh.v1.DriveRequest.Derive.cart:type_name -> rankmesh.v1.Grid
-	29, // 36: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
-	7,  // 37: rankmesh.v1.DriveRequest.Derive.graph:type_name -> rankmesh.v1.Graph
-	27, // 38: rankmesh.v1.DriveRequest.Derive.group:type_name -> rankmesh.v1.DriveRequest.Group
-	8,  // 39: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
-	8,  // 40: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
-	10, // 41: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
-	40, // 42: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
-	41, // 43: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
-	6,  // 44: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
-	7,  // 45: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
-	9,  // 46: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
-	3,  // 47: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
-	13, // 48: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
-	15, // 49: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
-	17, // 50: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
-	19, // 51: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
-	4,  // 52: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
-	14, // 53: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
-	16, // 54: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
-	18, // 55: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
-	20, // 56: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
-	52, // [52:57] is the sub-list for method output_type
-	47, // [47:52] is the sub-list for method input_type
-	47, // [47:47] is the sub-list for extension type_name
-	47, // [47:47] is the sub-list for extension extendee
-	0,  // [0:47] is the sub-list for field type_name
+	34, // 11: rankmesh.v1.DriveRequest.hold:type_name -> rankmesh.v1.DriveRequest.Hold
+	35, // 12: rankmesh.v1.DriveRequest.committed:type_name -> rankmesh.v1.DriveRequest.Committed
+	33, // 13: rankmesh.v1.DriveRequest.awaited:type_name -> rankmesh.v1.DriveRequest.Awaited
+	21, // 14: rankmesh.v1.DriveRequest.note:type_name -> rankmesh.v1.DriveRequest.Note
+	39, // 15: rankmesh.v1.DriveResponse.terms:type_name -> rankmesh.v1.DriveResponse.Terms
+	40, // 16: rankmesh.v1.DriveResponse.result:type_name -> rankmesh.v1.DriveResponse.Result
+	10, // 17: rankmesh.v1.DriveResponse.cause:type_name -> rankmesh.v1.Failure
+	2,  // 18: rankmesh.v1.Failure.reason:type_name -> rankmesh.v1.Failure.Reason
+	43, // 19: rankmesh.v1.Place.rank:type_name -> google.protobuf.Int32Value
+	11, // 20: rankmesh.v1.AllreduceResponse.place:type_name -> rankmesh.v1.Place
+	11, // 21: rankmesh.v1.AllgatherResponse.place:type_name -> rankmesh.v1.Place
+	12, // 22: rankmesh.v1.AlltoallvRequest.blocks:type_name -> rankmesh.v1.Block
+	11, // 23: rankmesh.v1.AlltoallvResponse.place:type_name -> rankmesh.v1.Place
+	12, // 24: rankmesh.v1.AlltoallvResponse.blocks:type_name -> rankmesh.v1.Block
+	12, // 25: rankmesh.v1.NeighborAlltoallRequest.blocks:type_name -> rankmesh.v1.Block
+	6,  // 26: rankmesh.v1.NeighborAlltoallRequest.grid:type_name -> rankmesh.v1.Grid
+	7,  // 27: rankmesh.v1.NeighborAlltoallRequest.graph:type_name -> rankmesh.v1.Graph
+	11, // 28: rankmesh.v1.NeighborAlltoallResponse.place:type_name -> rankmesh.v1.Place
+	12, // 29: rankmesh.v1.NeighborAlltoallResponse.blocks:type_name -> rankmesh.v1.Block
+	1,  // 30: rankmesh.v1.DriveRequest.Note.kind:type_name -> rankmesh.v1.DriveRequest.Note.Kind
+	0,  // 31: rankmesh.v1.DriveRequest.Collective.kind:type_name -> rankmesh.v1.CollectiveKind
+	5,  // 32: rankmesh.v1.DriveRequest.Collective.type:type_name -> rankmesh.v1.ElementType
+	5,  // 33: rankmesh.v1.DriveRequest.Send.type:type_name -> rankmesh.v1.ElementType
+	5,  // 34: rankmesh.v1.DriveRequest.Receive.type:type_name -> rankmesh.v1.ElementType
+	28, // 35: rankmesh.v1.DriveRequest.Derive.split:type_name -> rankmesh.v1.DriveRequest.Split
+	6,  // 36: rankmesh.v1.DriveRequest.Derive.cart:type_name -> rankmesh.v1.Grid
+	29, // 37: rankmesh.v1.DriveRequest.Derive.cart_sub:type_name -> rankmesh.v1.DriveRequest.SubGrid
+	7,  // 38: rankmesh.v1.DriveRequest.Derive.graph:type_name -> rankmesh.v1.Graph
+	27, // 39: rankmesh.v1.DriveRequest.Derive.group:type_name -> rankmesh.v1.DriveRequest.Group
+	8,  // 40: rankmesh.v1.DriveRequest.Reform.progress:type_name -> rankmesh.v1.StepProgress
+	8,  // 41: rankmesh.v1.DriveRequest.Finish.progress:type_name -> rankmesh.v1.StepProgress
+	10, // 42: rankmesh.v1.DriveResponse.Result.failure:type_name -> rankmesh.v1.Failure
+	41, // 43: rankmesh.v1.DriveResponse.Result.communicator:type_name -> rankmesh.v1.DriveResponse.Communicator
+	42, // 44: rankmesh.v1.DriveResponse.Communicator.members:type_name -> rankmesh.v1.DriveResponse.Peer
+	6,  // 45: rankmesh.v1.DriveResponse.Communicator.grid:type_name -> rankmesh.v1.Grid
+	7,  // 46: rankmesh.v1.DriveResponse.Communicator.neighbors:type_name -> rankmesh.v1.Graph
+	9,  // 47: rankmesh.v1.DriveResponse.Communicator.verdict:type_name -> rankmesh.v1.StepVerdict
+	3,  // 48: rankmesh.v1.CollectiveService.Drive:input_type -> rankmesh.v1.DriveRequest
+	13, // 49: rankmesh.v1.CollectiveService.Allreduce:input_type -> rankmesh.v1.AllreduceRequest
+	15, // 50: rankmesh.v1.CollectiveService.Allgather:input_type -> rankmesh.v1.AllgatherRequest
+	17, // 51: rankmesh.v1.CollectiveService.Alltoallv:input_type -> rankmesh.v1.AlltoallvRequest
+	19, // 52: rankmesh.v1.CollectiveService.NeighborAlltoall:input_type -> rankmesh.v1.NeighborAlltoallRequest
+	4,  // 53: rankmesh.v1.CollectiveService.Drive:output_type -> rankmesh.v1.DriveResponse
+	14, // 54: rankmesh.v1.CollectiveService.Allreduce:output_type -> rankmesh.v1.AllreduceResponse
+	16, // 55: rankmesh.v1.CollectiveService.Allgather:output_type -> rankmesh.v1.AllgatherResponse
+	18, // 56: rankmesh.v1.CollectiveService.Alltoallv:output_type -> rankmesh.v1.AlltoallvResponse
+	20, // 57: rankmesh.v1.CollectiveService.NeighborAlltoall:output_type -> rankmesh.v1.NeighborAlltoallResponse
+	53, // [53:58] is the sub-list for method output_type
+	48, // [48:53] is the sub-list for method input_type
+	48, // [48:48] is the sub-list for extension type_name
+	48, // [48:48] is the sub-list for extension extendee
+	0,  // [0:48] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_collective_proto_init() }
@@ -3527,6 +3634,7 @@ func file_rankmesh_v1_collective_proto_init() {
 		(*DriveRequest_Evict_)(nil),
 		(*DriveRequest_Hold_)(nil),
 		(*DriveRequest_Committed_)(nil),
+		(*DriveRequest_Awaited_)(nil),
 	}
 	file_rankmesh_v1_collective_proto_msgTypes[1].OneofWrappers = []any{
 		(*DriveResponse_Terms_)(nil),
@@ -3549,7 +3657,7 @@ func file_rankmesh_v1_collective_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_rankmesh_v1_collective_proto_rawDesc), len(file_rankmesh_v1_collective_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   39,
+			NumMessages:   40,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

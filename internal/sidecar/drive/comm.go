@@ -12,7 +12,7 @@ func Describe(handle uint64, c backend.Comm) *pb.DriveResponse_Communicator {
 	v := c.Verdict()
 	d := &pb.DriveResponse_Communicator{
 		Handle: handle, Rank: int32(c.Rank()), Epoch: c.Epoch(), CreatesGroups: true,
-		Verdict: &pb.StepVerdict{Applied: v.Applied, Holders: int32(v.Holders), HasState: v.HasState},
+		Verdict: &pb.StepVerdict{Applied: v.Applied, Holders: int32(v.Holders), HasState: v.HasState, Restarted: v.Restarted},
 	}
 	for _, m := range c.Members() {
 		d.Members = append(d.Members, &pb.DriveResponse_Peer{Name: Text(m.Name), Node: Text(m.Node), Address: Text(m.Addr)})
@@ -50,15 +50,15 @@ func Topology(d *pb.DriveResponse_Communicator) (t *colls.Topology, err error) {
 // Verdict returns the verdict of a described communicator's epoch.
 func Verdict(d *pb.DriveResponse_Communicator) membership.Verdict {
 	v := d.GetVerdict()
-	return membership.Verdict{Applied: v.GetApplied(), Holders: int(v.GetHolders()), HasState: v.GetHasState()}
+	return membership.Verdict{Applied: v.GetApplied(), Holders: int(v.GetHolders()), HasState: v.GetHasState(), Restarted: v.GetRestarted()}
 }
 
 // StepProgress returns a report as it travels.
 func StepProgress(p membership.Progress) *pb.StepProgress {
-	return &pb.StepProgress{HasState: p.HasState, Applied: p.Applied, Held: p.Held}
+	return &pb.StepProgress{HasState: p.HasState, Applied: p.Applied, Held: p.Held, Finishing: p.Finishing}
 }
 
 // Progress undoes StepProgress.
 func Progress(p *pb.StepProgress) membership.Progress {
-	return membership.Progress{HasState: p.GetHasState(), Applied: p.GetApplied(), Held: p.GetHeld()}
+	return membership.Progress{HasState: p.GetHasState(), Applied: p.GetApplied(), Held: p.GetHeld(), Finishing: p.GetFinishing()}
 }

@@ -2,8 +2,10 @@ package remote
 
 import (
 	"context"
+	"time"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
@@ -11,6 +13,14 @@ import (
 func (r *comm) Evict(ctx context.Context, name, reason string) error {
 	evict := &pb.DriveRequest_Evict{Name: drive.Text(name), Reason: drive.Text(reason)}
 	return r.do(ctx, &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Evict_{Evict: evict}}})
+}
+
+func (r *comm) Awaited(ctx context.Context) (backend.Awaited, error) {
+	c := &drive.Call{Request: &pb.DriveRequest{Call: &pb.DriveRequest_Awaited_{Awaited: new(pb.DriveRequest_Awaited)}}}
+	if err := r.do(ctx, c); err != nil {
+		return backend.Awaited{}, err
+	}
+	return backend.Awaited{Name: c.Result.GetAwaited(), For: time.Duration(c.Result.GetStalledMs()) * time.Millisecond, Reforming: c.Result.GetReforming()}, nil
 }
 
 func (r *comm) Hold(h membership.Holding) {

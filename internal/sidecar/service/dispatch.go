@@ -45,6 +45,10 @@ func (n *session) begin(c *call) (wait func() error) {
 		return func() error {
 			return c.comm.Evict(c.ctx, brief(r.Evict.GetName(), ""), brief(r.Evict.GetReason(), "by another rank"))
 		}
+	case *pb.DriveRequest_Awaited_:
+		a, err := c.comm.Awaited(c.ctx)
+		c.result.Awaited, c.result.StalledMs, c.result.Reforming = drive.Text(a.Name), a.For.Milliseconds(), a.Reforming
+		return outcome(err)
 	case *pb.DriveRequest_Hold_:
 		return outcome(hold(c.comm, r.Hold))
 	case *pb.DriveRequest_Committed_:

@@ -12,26 +12,25 @@ import (
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
+	"github.com/rankmesh/rankmesh/internal/commit"
 	"github.com/rankmesh/rankmesh/internal/fault"
-	"github.com/rankmesh/rankmesh/internal/recorder"
 )
 
-const pieceBytes = 1 << 20
-
-// Copy broadcasts the donor's state in pieces as Save writes it. A receiver
-// keeps them until the hash is checked, so that a donor's death cannot leave
-// it with half a state.
-func (w *world) Copy(ctx context.Context, donor int, receive bool) (err error) {
-	defer func(start time.Time) { w.record(recorder.Copy, 0, start, err) }(time.Now())
+// Broadcast is the copy of the first protocol, whose calls cannot change. It sends
+// the donor's state in pieces as Save writes it. A receiver keeps them until the
+// hash is checked.
+func (w *world) Broadcast(ctx context.Context, donor int, receive bool) (err error) {
+	defer w.recordCopy(time.Now(), &err)
+	w.watchdog.timed.Store(false)
 	t := &transfer{ctx: ctx, comm: w.comm, donor: donor, sum: sha256.New()}
 	if w.Rank() == donor {
-		return t.send(w.state)
+		return t.send(w.parts.state)
 	}
 	pieces, err := t.receive(receive)
 	if err != nil || !receive {
 		return err
 	}
-	if err := load(w.state, &pieces); err != nil {
+	if err := w.load(commit.Common, &pieces); err != nil {
 		return fmt.Errorf("rankmesh: the copy from rank %d: %w", donor, err)
 	}
 	return nil
@@ -70,7 +69,8 @@ func (t *transfer) send(s State) error {
 	b := bufio.NewWriterSize(t, pieceBytes)
 	// A broadcast's failure comes first, since Save may have reworded it.
 	if err := s.Save(struct{ io.Writer }{b}); err != nil && t.err == nil {
-		return fmt.Errorf("rankmesh: saving the state for a newcomer: %w", err)
+		// An abort is worth another attempt, so the holders outlast the newcomer.
+		return fault.New(fault.ErrAborted, "saving the state for a newcomer: %v", err)
 	}
 	_ = b.Flush() // its only error is t.err
 	broadcast(t, []uint32{0})

@@ -1,0 +1,15 @@
+package elastic
+
+import (
+	"testing"
+	"time"
+)
+
+// Shorten makes the waits that take seconds take d, for one test.
+func Shorten(t *testing.T, d time.Duration) {
+	for _, wait := range []*time.Duration{&leaveGrace, &leaveDeadline, &longWait} {
+		usual := *wait
+		*wait = d
+		t.Cleanup(func() { *wait = usual })
+	}
+}

@@ -1,0 +1,125 @@
+package elastic_test
+
+import (
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/rankmesh/rankmesh/client/elastic"
+)
+
+// A claim that is kept fresh stands in for a disk that takes its time.
+func TestSlowDiskNeitherStopsTheJobNorPilesUpCopies(t *testing.T) {
+	j, dir := newJob(t, 2), t.TempDir()
+	claim := filepath.Join(dir, ".partial-"+filepath.Base(checkpointFile(dir, 1)))
+	if err := os.WriteFile(claim, nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	var saves atomic.Int32
+	j.setUp = func(r *rank) {
+		r.options = append(r.options, elastic.CheckpointDir(dir), elastic.CheckpointEvery(1))
+		r.state.Ballast = make([]byte, 2<<20)
+		r.state.beforeSave = func(io.Writer) error {
+			saves.Add(1)
+			return nil
+		}
+	}
+	j.during = func(r *rank, s elastic.Step) error {
+		switch {
+		case r.id != 0:
+			return nil
+		case s.Number < 9:
+			return os.Chtimes(claim, time.Time{}, time.Now())
+		case saves.Load() != 2 || exists(checkpointFile(dir, 1)): // the first Save was for rank 1
+			t.Errorf("there were %d Saves while the first checkpoint was not written", saves.Load())
+		}
+		return os.Remove(claim)
+	}
+	j.run()
+	j.finished(0, 1)
+	if err := os.Remove(checkpointFile(dir, 10)); err != nil {
+		t.Fatal(err)
+	}
+	j = runTo(t, 2, dir)
+	j.sizes(j.finished(0), 2, 1) // the background write has the state as it was
+}
+
+func TestBlockingCheckpointIsOnDiskBeforeTheNextStep(t *testing.T) {
+	t.Setenv("RANKMESH_CHECKPOINT_BLOCKING", "true")
+	j, dir := newJob(t, 1), t.TempDir()
+	j.setUp = func(r *rank) {
+		r.options = append(r.options, elastic.CheckpointDir(dir), elastic.CheckpointEvery(5))
+		r.state.Ballast = make([]byte, 2<<20)
+	}
+	j.during = func(_ *rank, s elastic.Step) (err error) {
+		if s.Number == 5 {
+			_, err = os.Stat(checkpointFile(dir, 5))
+		}
+		return err
+	}
+	j.run()
+	j.finished(0)
+}
+
+// announcing says when Load has its first byte.
+type announcing struct {
+	*ledger
+	begun func()
+}
+
+func (a announcing) Load(r io.Reader) error {
+	if _, err := io.ReadFull(r, make([]byte, 2<<20)); err != nil {
+		return err
+	}
+	a.begun()
+	return a.ledger.Load(r)
+}
+
+// No Save ends until both newcomers are inside Load, which only streams from two
+// holders at once allow.
+func TestNewcomersAreServedTogetherAsStreams(t *testing.T) {
+	j := newJob(t, 3)
+	var loading sync.WaitGroup
+	var donors atomic.Int32
+	loading.Add(2)
+	both := make(chan struct{})
+	j.done = untilWorldWas(5)
+	j.setUp = func(r *rank) {
+		r.wrap = func(l *ledger) elastic.State {
+			if r.id < 3 {
+				return announcing{l, func() {}}
+			}
+			return announcing{l, loading.Done}
+		}
+		r.state.beforeSave = func(w io.Writer) error {
+			if _, err := w.Write(make([]byte, 2<<20)); err != nil || len(r.state.Sizes) == 0 {
+				return err
+			}
+			donors.Add(1)
+			select {
+			case <-both:
+				return nil
+			case <-time.After(20 * time.Second):
+				return errors.New("the newcomers were not loading")
+			}
+		}
+	}
+	j.during = at(0, 2, func(*rank) {
+		j.Add(j.program)
+		j.Add(j.program)
+		j.awaitLog(`2 are present: \"rank-3\", \"rank-4\"`)
+		go func() {
+			loading.Wait()
+			close(both)
+		}()
+	})
+	j.run()
+	if j.finished(0, 1, 2, 3, 4); donors.Load() != 2 {
+		t.Errorf("%d holders saved for 2 newcomers", donors.Load())
+	}
+}

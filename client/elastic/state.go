@@ -1,0 +1,137 @@
+package elastic
+
+import (
+	"bufio"
+	"bytes"
+	"fmt"
+	"io"
+
+	"github.com/cespare/xxhash/v2"
+
+	"github.com/rankmesh/rankmesh/internal/commit"
+)
+
+// State is all that a newcomer needs to take part: weights, the optimizer's
+// moments, the place in the data. Its length may change as the job goes on. A
+// group calls its methods one at a time, on the goroutine that called the group.
+type State interface {
+	// Save writes the state and does not change it.
+	Save(io.Writer) error
+	// Load replaces the whole state by what Save wrote on some rank, and must read
+	// all of it. If reading fails, Load may be called again later.
+	Load(io.Reader) error
+}
+
+// A Sharded state has, beside the part that all ranks hold, numbered shards that
+// only some hold. See [Shards].
+type Sharded interface {
+	// State is the part that all ranks hold. A rank loads it before any shard.
+	State
+	// InitShard makes a shard at the very start of a job. Its other holders get a copy.
+	InitShard(shard int) error
+	// SaveShard and LoadShard are to a shard what Save and Load are to the rest.
+	SaveShard(shard int, w io.Writer) error
+	LoadShard(shard int, r io.Reader) error
+	// DropShard says that this rank no longer holds the shard, or failed to load it.
+	DropShard(shard int)
+}
+
+// parts treats the common part and the shards of a state alike.
+type parts struct {
+	state   State
+	sharded Sharded // nil if the state is not
+}
+
+func newParts(s State) parts {
+	sharded, _ := s.(Sharded)
+	return parts{s, sharded}
+}
+
+func (p parts) InitShard(shard int) error { return p.sharded.InitShard(shard) }
+func (p parts) DropShard(shard int)       { p.sharded.DropShard(shard) }
+
+func (p parts) Digest(part int) (uint64, error) {
+	hash := xxhash.New()
+	err := p.save(part, hash)
+	return hash.Sum64(), err
+}
+
+func (p parts) save(part int, w io.Writer) (err error) {
+	if part == commit.Common {
+		err = p.state.Save(w)
+	} else if err = p.sharded.SaveShard(part, w); err != nil {
+		err = fmt.Errorf("shard %d: %w", part, err)
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", commit.ErrSaving, err)
+	}
+	return nil
+}
+
+// load fails if the program leaves data unread, as a smaller model would.
+func (p parts) load(part int, r io.Reader) (err error) {
+	in := &countingReader{r: bufio.NewReaderSize(r, sniffBytes)}
+	start, _ := in.r.Peek(sniffBytes) // Load gets the error again
+	gzipped := bytes.Contains(start, []byte("\x1f\x8b\x08"))
+	if part == commit.Common {
+		err = p.state.Load(in)
+	} else {
+		err = p.sharded.LoadShard(part, in)
+	}
+	if err == nil {
+		err = in.checkRest(gzipped)
+	}
+	if err != nil && part != commit.Common {
+		err = fmt.Errorf("shard %d: %w", part, err)
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", commit.ErrLoading, err)
+	}
+	return nil
+}
+
+const (
+	sniffBytes = 4 << 10
+	// maxTrailer bounds what a decoder leaves behind once it has all the data.
+	maxTrailer = 64
+)
+
+// A countingReader is an io.ByteReader too, so that decoders such as gob's take
+// no more than they use.
+type countingReader struct {
+	r    *bufio.Reader
+	read int64
+}
+
+// Read fills p if it can.
+func (c *countingReader) Read(p []byte) (n int, err error) {
+	for n < len(p) && err == nil {
+		var got int
+		got, err = c.r.Read(p[n:])
+		n += got
+	}
+	if c.read += int64(n); n > 0 {
+		return n, nil // the next call gets the error again
+	}
+	return 0, err
+}
+
+func (c *countingReader) ReadByte() (byte, error) {
+	b, err := c.r.ReadByte()
+	if err == nil {
+		c.read++
+	}
+	return b, err
+}
+
+// checkRest accepts only the white space that follows JSON, and the end of a
+// compressed stream, which a reader that stops at its last byte of data skips.
+func (c *countingReader) checkRest(gzipped bool) error {
+	rest, _ := c.r.Peek(maxTrailer + 1) // Copy gets the error again
+	trailer := len(rest) <= maxTrailer && (gzipped || len(bytes.TrimSpace(rest)) == 0 || bytes.Contains(rest, []byte("\x00\x00\xff\xff")))
+	unread, err := io.Copy(io.Discard, c.r)
+	if err != nil || trailer {
+		return err
+	}
+	return fmt.Errorf("it has %d bytes, but Load read only %d, as if this program had another model", c.read+unread, c.read)
+}

@@ -1,0 +1,150 @@
+package elastic
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os/signal"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/backend"
+	"github.com/rankmesh/rankmesh/internal/fault"
+)
+
+const watchEvery = 20 * time.Millisecond
+
+// leaveDeadline is how long a rank that is asked to leave waits for its step. It
+// leaves time for a checkpoint within Kubernetes' default grace of 30 s.
+var leaveDeadline = 15 * time.Second
+
+var errEpochOver = errors.New("the epoch has failed")
+
+// A watchdog ends the contexts of a group's work: the program's when the epoch
+// fails, and all of them when the rank is overdue to leave.
+type watchdog struct {
+	log        *slog.Logger
+	leave      context.Context // ends when the rank is asked to leave
+	askToLeave func()
+	stop       func()
+	// timed says that a wait, or a Reform that follows it, counts towards StepTimeout.
+	timed atomic.Bool
+
+	mu   sync.Mutex
+	comm backend.Comm
+	// caller is the context of the group's latest call, and cancelCall ends the
+	// one that the call runs under.
+	caller     context.Context
+	cancelCall context.CancelCauseFunc
+	// epoch is what the program's functions get. It outlasts their calls, for as
+	// long as the epoch and the caller's context are the same.
+	epoch       context.Context
+	cancelEpoch context.CancelCauseFunc
+}
+
+// start begins to watch. Without checkpoints, giving up a step saves nothing.
+func (d *watchdog) start(o options, checkpoints bool, log *slog.Logger) {
+	life, end := context.WithCancel(context.Background())
+	signalled, release := life, func() {}
+	if len(o.signals) > 0 {
+		signalled, release = signal.NotifyContext(life, o.signals...)
+	}
+	d.log = log
+	d.leave, d.askToLeave = context.WithCancel(signalled)
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		ticker := time.NewTicker(watchEvery)
+		defer ticker.Stop()
+		for staying := time.Now(); life.Err() == nil; {
+			select {
+			case <-life.Done():
+			case now := <-ticker.C:
+				if d.leave.Err() == nil {
+					staying = now
+				}
+				d.look(checkpoints && now.Sub(staying) > leaveDeadline)
+			}
+		}
+	})
+	if o.stepTimeout > 0 {
+		watcher.Go(func() { d.enforce(life, o.stepTimeout) })
+	}
+	d.stop = func() {
+		end()
+		release()
+		watcher.Wait()
+		d.enter(nil)
+	}
+}
+
+func (d *watchdog) look(overdue bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if overdue && d.cancelCall != nil {
+		d.cancelCall(ErrLeft)
+		d.endEpoch(ErrLeft)
+	}
+	if d.epoch != nil && d.comm.Err() != nil {
+		d.endEpoch(errEpochOver)
+	}
+}
+
+// endEpoch needs mu.
+func (d *watchdog) endEpoch(cause error) {
+	if d.epoch != nil {
+		d.cancelEpoch(cause)
+		d.epoch = nil
+	}
+}
+
+// enter moves on to a new epoch's world.
+func (d *watchdog) enter(comm backend.Comm) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.endEpoch(errEpochOver)
+	d.comm = comm
+}
+
+// current returns the latest epoch's world.
+func (d *watchdog) current() backend.Comm {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.comm
+}
+
+// during runs one of the group's calls.
+func (d *watchdog) during(caller context.Context, f func(context.Context) error) error {
+	ctx, cancel := context.WithCancelCause(caller)
+	defer cancel(nil)
+	d.mu.Lock()
+	if !reflect.ValueOf(caller).Comparable() || caller != d.caller {
+		d.endEpoch(context.Canceled)
+	}
+	d.caller, d.cancelCall = caller, cancel
+	d.mu.Unlock()
+	err := f(ctx)
+	if err != nil && !errors.Is(err, ErrLeft) && errors.Is(context.Cause(ctx), ErrLeft) {
+		return fault.New(ErrLeft, "this rank was asked to stop, and gave up its step after %v: %v", leaveDeadline, err)
+	}
+	return err
+}
+
+// inEpoch runs a function of the program's, within during. If the function gives
+// up because the epoch has failed, the error is that failure.
+func (d *watchdog) inEpoch(f func(context.Context) error) error {
+	d.mu.Lock()
+	if d.epoch == nil {
+		d.epoch, d.cancelEpoch = context.WithCancelCause(d.caller)
+	}
+	ctx, comm := d.epoch, d.comm
+	d.mu.Unlock()
+	err := f(ctx)
+	if err != nil && errors.Is(context.Cause(ctx), errEpochOver) && (errors.Is(err, context.Canceled) || errors.Is(err, errEpochOver)) {
+		if failure := comm.Err(); failure != nil {
+			return failure
+		}
+	}
+	return err
+}

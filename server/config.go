@@ -39,6 +39,7 @@ type Config struct {
 	Algorithms     string        // RANKMESH_ALGORITHMS: forced choices, such as "allreduce=ring"
 	RulesFile      string        // RANKMESH_RULES: a table that selects algorithms
 	ChunkSize      int           // RANKMESH_CHUNK_SIZE: 8 bytes to 1 MiB
+	Transports     string        // RANKMESH_TRANSPORTS: those to offer, such as "grpcstream,lane"; default all
 
 	Prefix           string // RANKMESH_PREFIX: where in etcd the jobs' keys are
 	EtcdUser         string // RANKMESH_ETCD_USER
@@ -70,6 +71,7 @@ type Config struct {
 	Memory *membership.Memory
 
 	congestion string // RANKMESH_TCP_CONGESTION
+	shmDir     string // RANKMESH_SHM_DIR
 	linger     bool   // RANKMESH_IDLE
 	blameFile  string // RANKMESH_BLAME_FILE, from `rankmesh run`
 

@@ -10,15 +10,13 @@ import (
 	"strings"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
-
 	"github.com/rankmesh/rankmesh/internal/certs"
 	"github.com/rankmesh/rankmesh/internal/membership"
 	"github.com/rankmesh/rankmesh/internal/plan"
 	"github.com/rankmesh/rankmesh/internal/settings"
+	"github.com/rankmesh/rankmesh/server/internal/link"
 	"github.com/rankmesh/rankmesh/server/internal/listener"
-	"github.com/rankmesh/rankmesh/server/internal/wire"
+	"github.com/rankmesh/rankmesh/server/internal/socket"
 )
 
 const (
@@ -97,8 +95,13 @@ func (c *Config) read(r *settings.Reader) {
 	r.Size(&c.ChunkSize, "CHUNK_SIZE")
 	r.Text(&c.congestion, "TCP_CONGESTION", func(name string) (string, error) {
 		name = strings.ToLower(name)
-		return name, wire.CheckCongestion(name)
+		return name, socket.CheckCongestion(name)
 	})
+	r.Text(&c.Transports, "TRANSPORTS", func(list string) (string, error) {
+		_, err := link.ParseTransports(list)
+		return list, err
+	})
+	r.Text(&c.shmDir, "SHM_DIR", nil)
 	r.Text(&c.blameFile, "BLAME_FILE", nil)
 	r.Text(&c.Prefix, "PREFIX", settings.Name)
 	r.Text(&c.HealthListen, "HEALTH_LISTEN", settings.Listen)
@@ -184,13 +187,12 @@ func (c *Config) checkRanges(r *settings.Reader) {
 }
 
 // host binds the rank's ports and registers Services.
-func (c Config) host(wrap func(credentials.TransportCredentials) credentials.TransportCredentials, tuning []grpc.ServerOption) (*listener.Host, error) {
-	h, err := listener.Listen(listener.Options{
-		Listen: c.Listen, Socket: c.Socket, HealthListen: c.HealthListen,
-		MetricsListen: c.MetricsListen, Registerer: c.Metrics,
-		TLS: c.certs, TokenFile: c.TokenFile,
-		Wrap: wrap, Tuning: tuning, Limits: listener.LimitsFor(c.Size), Logger: c.Logger,
-	})
+func (c Config) host(o listener.Options) (*listener.Host, error) {
+	o.Listen, o.Socket, o.HealthListen = c.Listen, c.Socket, c.HealthListen
+	o.MetricsListen, o.Registerer = c.MetricsListen, c.Metrics
+	o.TLS, o.TokenFile = c.certs, c.TokenFile
+	o.Limits, o.Logger = listener.LimitsFor(c.Size), c.Logger
+	h, err := listener.Listen(o)
 	if err == nil && c.Services != nil {
 		c.Services(h.Registrar())
 	}

@@ -38,9 +38,11 @@ type epoch struct {
 func newEpoch(r *localRank, record *membership.Epoch) *epoch {
 	r.clearBlame()
 	e := &epoch{Epoch: record, rank: r, comms: map[uint64]*comm{}}
+	transports, _ := link.ParseTransports(r.cfg.Transports) // resolve has checked them
 	e.mesh = link.New(link.Config{
 		Run: record.Run, Epoch: record.Number, Secret: record.Secret, Members: record.Members, Rank: record.Rank,
 		Timeout: r.cfg.FailureTimeout, Credentials: r.dialling, Power: r.power, Logger: r.cfg.Logger,
+		Transports: transports, ShmDir: r.cfg.shmDir, OnSocket: r.recorder.Watch,
 		OnFailure: func(err *fault.Error) {
 			r.failures.Add(1)
 			r.cfg.Logger.Warn("the epoch has failed", "epoch", record.Number, "cause", err.Class, "detail", err.Detail)

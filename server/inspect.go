@@ -73,6 +73,7 @@ func (i inspector) status() *pb.GetStatusResponse {
 	reply.Calls, reply.Recent = callViews(s.comms)
 	for _, l := range s.links {
 		view := &pb.LinkView{
+			Transport: l.Transport, TransportReason: l.Why, Lanes: uint32(l.Lanes),
 			Rank: new(int32(l.Rank)), Name: utf8Text(e.Members[l.Rank].Name), State: l.State,
 			SentBytes: l.BytesSent, ReceivedBytes: l.BytesReceived, Waited: durationpb.New(l.Waited),
 		}

@@ -26,7 +26,9 @@ import (
 	"github.com/rankmesh/rankmesh/internal/recorder"
 	"github.com/rankmesh/rankmesh/server/internal/link"
 	"github.com/rankmesh/rankmesh/server/internal/listener"
-	"github.com/rankmesh/rankmesh/server/internal/wire"
+	"github.com/rankmesh/rankmesh/server/internal/socket"
+	"github.com/rankmesh/rankmesh/server/internal/transport/grpcstream"
+	"github.com/rankmesh/rankmesh/server/internal/transport/shm"
 )
 
 // A localRank is one process's membership of a job, through all its epochs.
@@ -43,7 +45,7 @@ type localRank struct {
 	// These are nil in a world of one.
 	dialling credentials.TransportCredentials
 	host     *listener.Host
-	gate     *link.Gate
+	links    *link.Service
 	session  *membership.Session
 
 	ctx    context.Context // ends when Close begins
@@ -99,18 +101,21 @@ func (r *localRank) start(ctx context.Context) error {
 	}
 
 	wrap := func(inner credentials.TransportCredentials) credentials.TransportCredentials {
-		return wire.Credentials(inner, wire.Settings{Congestion: r.cfg.congestion, Power: r.power})
+		return socket.Credentials(inner, socket.Settings{Congestion: r.cfg.congestion, Power: r.power})
 	}
-	if r.host, err = r.cfg.host(wrap, wire.ServerOptions()); err != nil {
+	r.links = link.NewService(r.self.Name, r.self.Incarnation, r.cfg.FailureTimeout)
+	if r.host, err = r.cfg.host(listener.Options{Wrap: wrap, TakeLane: r.links.TakeLane, Tuning: grpcstream.ServerOptions()}); err != nil {
 		return err
+	}
+	if r.cfg.shmDir != "" {
+		shm.Sweep(r.cfg.shmDir)
 	}
 	r.dialling = wrap(r.host.DialCredentials())
 	if r.self.Addr, err = r.cfg.advertised(ctx, r.host.Addr()); err != nil {
 		return err
 	}
 	r.self.Node = cmp.Or(r.self.Node, hostOf(r.self.Addr))
-	r.gate = link.NewGate(r.self.Name, r.self.Incarnation, r.cfg.FailureTimeout)
-	pb.RegisterPeerServiceServer(r.host.Registrar(), r.gate)
+	pb.RegisterPeerServiceServer(r.host.Registrar(), r.links)
 	if err := r.observe(); err != nil {
 		return err
 	}
@@ -225,8 +230,8 @@ func (r *localRank) form(ctx context.Context, from *epoch, next func(context.Con
 	e.recordEntry(from == nil, since)
 	r.current.Store(e)
 	r.epochs.Add(1)
-	if r.gate != nil {
-		r.gate.Enter(e.mesh)
+	if r.links != nil {
+		r.links.Enter(e.mesh)
 	}
 	if from != nil {
 		from.mesh.Drop()

@@ -14,6 +14,7 @@ import (
 
 	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/grpccodec"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
 
@@ -44,7 +45,7 @@ func Idle(ctx context.Context) error {
 		if err != nil {
 			return fault.Invalid("cannot answer probes at RANKMESH_HEALTH_LISTEN (%v): close the group before Idle", err)
 		}
-		status, server := health.NewServer(), grpc.NewServer(grpc.MaxConcurrentStreams(16), grpc.MaxRecvMsgSize(4<<10))
+		status, server := health.NewServer(), grpc.NewServer(grpc.ForceServerCodecV2(grpccodec.Codec{}), grpc.MaxConcurrentStreams(16), grpc.MaxRecvMsgSize(4<<10))
 		status.SetServingStatus("liveness", healthpb.HealthCheckResponse_SERVING)
 		status.SetServingStatus("readiness", healthpb.HealthCheckResponse_SERVING)
 		healthpb.RegisterHealthServer(server, status)

@@ -1,103 +1,132 @@
 package rawsock
 
 import (
-	"unsafe"
+	"errors"
+	"io"
+	"math"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// The calls below are for nonblocking sockets only. They bypass the scheduler,
-// which would otherwise take a large copy for a blocked thread and start
-// another in its place. The race detector cannot see into them, so under it
-// they take the ordinary way.
+// Available reports whether this system has [Socket].
+const Available = true
 
-// HaveSocketCalls reports whether Read, Vector and PollSet work here.
-const HaveSocketCalls = true
+// A Socket is a stream socket that never blocks. Unread and SyscallConn are for any
+// goroutine; the other methods, by one at a time.
+type Socket struct {
+	poller *Poller
+	vector vector
+	added  bool // to the poller's epoll set
 
-const maxVector = 1024 // IOV_MAX
+	armed atomic.Uint32 // the events for which the poller will call wake
+	wake  atomic.Pointer[func()]
 
-// Read is read(2). p must not be empty.
-func Read(fd uintptr, p []byte) (int, error) {
-	if raceDetector {
-		return unix.Read(int(fd), p)
+	mu sync.Mutex // keeps Close from freeing fd under them
+	fd int
+}
+
+// Read fills the pieces, none of them empty, with what has arrived. It returns 0
+// and no error if nothing has.
+func (s *Socket) Read(pieces [][]byte) (int, error) {
+	n, err := s.vector.read(uintptr(s.fd), pieces)
+	if n == 0 && err == nil {
+		return 0, io.EOF
 	}
-	return result(unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0))
+	return outcome("read", n, err)
 }
 
-// A Vector holds the arguments of a vectored read or write between calls.
-type Vector struct{ iov []unix.Iovec }
+// Write writes as much of the pieces, none of them empty, as there is room for.
+func (s *Socket) Write(pieces [][]byte) (int, error) {
+	n, err := s.vector.write(uintptr(s.fd), pieces)
+	return outcome("write", n, err)
+}
 
-// Read is readv(2) for some or all of the pieces, none of them empty.
-func (v *Vector) Read(fd uintptr, pieces [][]byte) (int, error) {
-	pieces = pieces[:min(len(pieces), maxVector)]
-	if raceDetector {
-		return unix.Readv(int(fd), pieces)
+func outcome(call string, n int, err error) (int, error) {
+	switch {
+	case err == nil:
+		return n, nil
+	case errors.Is(err, unix.EAGAIN):
+		return 0, nil
 	}
-	return v.call(unix.SYS_RECVMSG, fd, pieces, 0)
+	return 0, os.NewSyscallError(call, err)
 }
 
-// Write is writev(2) for some or all of the pieces, none of them empty.
-func (v *Vector) Write(fd uintptr, pieces [][]byte) (int, error) {
-	pieces = pieces[:min(len(pieces), maxVector)]
-	if raceDetector {
-		return unix.Writev(int(fd), pieces)
+// Arm has wake called once, as soon as the socket can be read or written, as
+// asked, or has failed. It replaces the previous request.
+func (s *Socket) Arm(read, write bool, wake *func()) error {
+	var events uint32
+	if read {
+		events |= unix.EPOLLIN
 	}
-	if len(pieces) == 1 { // the kernel has less to unpack
-		p := pieces[0]
-		return result(unix.RawSyscall6(unix.SYS_SENDTO, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), unix.MSG_NOSIGNAL, 0, 0))
+	if write {
+		events |= unix.EPOLLOUT
 	}
-	return v.call(unix.SYS_SENDMSG, fd, pieces, unix.MSG_NOSIGNAL)
-}
-
-func (v *Vector) call(trap, fd uintptr, pieces [][]byte, flags uintptr) (int, error) {
-	v.iov = v.iov[:0]
-	for i, p := range pieces {
-		v.iov = append(v.iov, unix.Iovec{Base: &p[0]})
-		v.iov[i].SetLen(len(p))
+	s.wake.Store(wake)
+	if events == 0 || s.armed.Swap(events) == events {
+		return nil
 	}
-	defer clear(v.iov)
-	message := unix.Msghdr{Iov: &v.iov[0]}
-	message.SetIovlen(len(v.iov))
-	return result(unix.RawSyscall(trap, fd, uintptr(unsafe.Pointer(&message)), flags))
+	return s.poller.arm(s, events)
 }
 
-// MaxPolled is the most sockets in a PollSet.
-const MaxPolled = 8
-
-// A PollSet asks about several sockets at once.
-type PollSet struct {
-	fds [MaxPolled]unix.PollFd
-	n   int
+// Unread returns how many bytes have arrived and wait to be read.
+func (s *Socket) Unread() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n, _ := unix.IoctlGetInt(s.fd, unix.SIOCINQ) // none, on a closed socket
+	return n
 }
 
-// Add asks whether fd can be read, and if writing is set, written.
-func (s *PollSet) Add(fd uintptr, writing bool) {
-	s.fds[s.n] = unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
-	if writing {
-		s.fds[s.n].Events |= unix.POLLOUT
+// SyscallConn implements [syscall.Conn], but only for Control.
+func (s *Socket) SyscallConn() (syscall.RawConn, error) { return rawConn{s}, nil }
+
+type rawConn struct{ *Socket }
+
+func (rawConn) Read(func(uintptr) bool) error  { return errors.ErrUnsupported }
+func (rawConn) Write(func(uintptr) bool) error { return errors.ErrUnsupported }
+
+func (r rawConn) Control(f func(fd uintptr)) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.fd < 0 {
+		return os.ErrClosed
 	}
-	s.n++
+	f(uintptr(r.fd))
+	return nil
 }
 
-// Ask reports whether any can, without waiting.
-func (s *PollSet) Ask() bool {
-	var now unix.Timespec
-	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&s.fds)), uintptr(s.n), uintptr(unsafe.Pointer(&now)), 0, 0, 0)
-	return errno == 0 && n > 0
+// MaxDescriptors returns how many descriptors the process may have open.
+func MaxDescriptors() int {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // it fails only for a bad argument
+	return int(min(limit.Cur, math.MaxInt32))
 }
 
-// Answer returns what Ask learnt of the i-th socket. One that has failed counts
-// as readable.
-func (s *PollSet) Answer(i int) (readable, writable bool) {
-	return s.fds[i].Revents&^unix.POLLOUT != 0, s.fds[i].Revents&unix.POLLOUT != 0
-}
-
-// Yield offers the core to another thread.
-func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
-
-func result(n, _ uintptr, errno unix.Errno) (int, error) {
-	if errno != 0 {
-		return 0, errno
+// Delivery describes a TCP socket. For any other it is zero.
+func (s *Socket) Delivery() Delivery {
+	info, err := unix.GetsockoptTCPInfo(s.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil {
+		return Delivery{}
 	}
-	return int(n), nil
+	inFlight := uint64(info.Unacked) * uint64(info.Snd_mss)
+	return Delivery{
+		Acked:   info.Bytes_acked,
+		Busy:    time.Duration(info.Busy_time-info.Rwnd_limited) * time.Microsecond,
+		Backlog: info.Notsent_bytes > 0 && uint64(info.Snd_wnd) > inFlight+2*uint64(info.Snd_mss),
+	}
+}
+
+// Close closes the socket, once.
+func (s *Socket) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.fd >= 0 {
+		s.poller.forget(s)
+		_ = unix.Close(s.fd) // the descriptor is gone whatever it returns
+		s.fd = -1
+	}
 }

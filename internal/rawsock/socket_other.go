@@ -2,37 +2,35 @@
 
 package rawsock
 
-import "errors"
+import (
+	"errors"
+	"net"
+	"syscall"
+)
 
-// HaveSocketCalls reports whether Read, Vector and PollSet work here.
-const HaveSocketCalls = false
+// Available reports whether this system has [Socket].
+const Available = false
 
-// Read is for Linux only.
-func Read(uintptr, []byte) (int, error) { return 0, errors.ErrUnsupported }
+// Poller and Socket are here only so that their users compile.
+type (
+	Poller struct{}
+	Socket struct{}
+)
 
-// Vector is for Linux only.
-type Vector struct{}
+func (*Poller) Dup(net.Conn) (*Socket, error) { return nil, errors.ErrUnsupported }
+func (*Poller) Close()                        {}
 
-// Read is for Linux only.
-func (*Vector) Read(uintptr, [][]byte) (int, error) { return 0, errors.ErrUnsupported }
+func (*Socket) Read([][]byte) (int, error)     { return 0, errors.ErrUnsupported }
+func (*Socket) Write([][]byte) (int, error)    { return 0, errors.ErrUnsupported }
+func (*Socket) Arm(_, _ bool, _ *func()) error { return errors.ErrUnsupported }
+func (*Socket) Unread() int                    { return 0 }
+func (*Socket) Delivery() Delivery             { return Delivery{} }
+func (*Socket) Close()                         {}
 
-// Write is for Linux only.
-func (*Vector) Write(uintptr, [][]byte) (int, error) { return 0, errors.ErrUnsupported }
+func (*Socket) SyscallConn() (syscall.RawConn, error) { return nil, errors.ErrUnsupported }
 
-// MaxPolled is the most sockets in a PollSet.
-const MaxPolled = 1
+// MaxDescriptors is 0, since none can be used.
+func MaxDescriptors() int { return 0 }
 
-// PollSet is for Linux only.
-type PollSet struct{}
-
-// Add is for Linux only.
-func (*PollSet) Add(uintptr, bool) {}
-
-// Ask is for Linux only.
-func (*PollSet) Ask() bool { return false }
-
-// Answer is for Linux only.
-func (*PollSet) Answer(int) (readable, writable bool) { return false, false }
-
-// Yield is for Linux only.
+// Yield does nothing here.
 func Yield() {}

@@ -819,7 +819,13 @@ type LinkView struct {
 	SentBytes     uint64               `protobuf:"varint,5,opt,name=sent_bytes,json=sentBytes,proto3" json:"sent_bytes,omitempty"`
 	ReceivedBytes uint64               `protobuf:"varint,6,opt,name=received_bytes,json=receivedBytes,proto3" json:"received_bytes,omitempty"`
 	// How long calls have waited for that rank in this epoch.
-	Waited        *durationpb.Duration `protobuf:"bytes,7,opt,name=waited,proto3" json:"waited,omitempty"`
+	Waited *durationpb.Duration `protobuf:"bytes,7,opt,name=waited,proto3" json:"waited,omitempty"`
+	// The fastest that the link uses: "grpcstream", "lane" or "shm".
+	Transport string `protobuf:"bytes,8,opt,name=transport,proto3" json:"transport,omitempty"`
+	// Why it uses none that is faster.
+	TransportReason string `protobuf:"bytes,9,opt,name=transport_reason,json=transportReason,proto3" json:"transport_reason,omitempty"`
+	// How many lanes it has.
+	Lanes         uint32 `protobuf:"varint,10,opt,name=lanes,proto3" json:"lanes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -901,6 +907,27 @@ func (x *LinkView) GetWaited() *durationpb.Duration {
 		return x.Waited
 	}
 	return nil
+}
+
+func (x *LinkView) GetTransport() string {
+	if x != nil {
+		return x.Transport
+	}
+	return ""
+}
+
+func (x *LinkView) GetTransportReason() string {
+	if x != nil {
+		return x.TransportReason
+	}
+	return ""
+}
+
+func (x *LinkView) GetLanes() uint32 {
+	if x != nil {
+		return x.Lanes
+	}
+	return 0
 }
 
 type GetRecordRequest struct {
@@ -1635,7 +1662,7 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\x05error\x18\f \x01(\tR\x05error\x12\x15\n" +
 	"\x03tag\x18\r \x01(\x03H\x01R\x03tag\x88\x01\x01B\r\n" +
 	"\v_held_up_byB\x06\n" +
-	"\x04_tag\"\x89\x02\n" +
+	"\x04_tag\"\xe8\x02\n" +
 	"\bLinkView\x12\x17\n" +
 	"\x04rank\x18\x01 \x01(\x05H\x00R\x04rank\x88\x01\x01\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
@@ -1645,7 +1672,11 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\n" +
 	"sent_bytes\x18\x05 \x01(\x04R\tsentBytes\x12%\n" +
 	"\x0ereceived_bytes\x18\x06 \x01(\x04R\rreceivedBytes\x121\n" +
-	"\x06waited\x18\a \x01(\v2\x19.google.protobuf.DurationR\x06waitedB\a\n" +
+	"\x06waited\x18\a \x01(\v2\x19.google.protobuf.DurationR\x06waited\x12\x1c\n" +
+	"\ttransport\x18\b \x01(\tR\ttransport\x12)\n" +
+	"\x10transport_reason\x18\t \x01(\tR\x0ftransportReason\x12\x14\n" +
+	"\x05lanes\x18\n" +
+	" \x01(\rR\x05lanesB\a\n" +
 	"\x05_rank\"E\n" +
 	"\x10GetRecordRequest\x12\"\n" +
 	"\n" +

@@ -80,7 +80,7 @@ func (x Welcome_Answer) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Welcome_Answer.Descriptor instead.
 func (Welcome_Answer) EnumDescriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{6, 0}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{7, 0}
 }
 
 type Abort_Cause int32
@@ -132,7 +132,7 @@ func (x Abort_Cause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Abort_Cause.Descriptor instead.
 func (Abort_Cause) EnumDescriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{9, 0}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{13, 0}
 }
 
 type IdentifyRequest struct {
@@ -238,7 +238,10 @@ type Chunk struct {
 	// Zeros that put the payload on a 16-byte boundary of its HTTP/2 frame.
 	Padding []byte `protobuf:"bytes,5,opt,name=padding,proto3" json:"padding,omitempty"`
 	// Elements in little-endian order. Always the last field.
-	Payload       []byte `protobuf:"bytes,6,opt,name=payload,proto3" json:"payload,omitempty"`
+	Payload []byte `protobuf:"bytes,6,opt,name=payload,proto3" json:"payload,omitempty"`
+	// If not 0, the sender's next chunk on this channel takes the path with this
+	// number. Until then it takes path 0, which is on the link's own connection.
+	NextPath      uint32 `protobuf:"varint,7,opt,name=next_path,json=nextPath,proto3" json:"next_path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -315,6 +318,102 @@ func (x *Chunk) GetPayload() []byte {
 	return nil
 }
 
+func (x *Chunk) GetNextPath() uint32 {
+	if x != nil {
+		return x.NextPath
+	}
+	return 0
+}
+
+// Path opens a further path for a channel's chunks: a lane, or shared memory.
+type Path struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Epoch int64                  `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// The rank that dialled the link.
+	FromRank int32  `protobuf:"varint,2,opt,name=from_rank,json=fromRank,proto3" json:"from_rank,omitempty"`
+	Channel  uint64 `protobuf:"fixed64,3,opt,name=channel,proto3" json:"channel,omitempty"`
+	// From 1.
+	Number uint32 `protobuf:"varint,4,opt,name=number,proto3" json:"number,omitempty"`
+	// An HMAC, under the run's secret, of the link's hello and the fields above.
+	Proof []byte `protobuf:"bytes,5,opt,name=proof,proto3" json:"proof,omitempty"`
+	// For shared memory, the length of each of its two rings.
+	RingBytes     uint32 `protobuf:"varint,6,opt,name=ring_bytes,json=ringBytes,proto3" json:"ring_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Path) Reset() {
+	*x = Path{}
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Path) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Path) ProtoMessage() {}
+
+func (x *Path) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Path.ProtoReflect.Descriptor instead.
+func (*Path) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Path) GetEpoch() int64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *Path) GetFromRank() int32 {
+	if x != nil {
+		return x.FromRank
+	}
+	return 0
+}
+
+func (x *Path) GetChannel() uint64 {
+	if x != nil {
+		return x.Channel
+	}
+	return 0
+}
+
+func (x *Path) GetNumber() uint32 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
+func (x *Path) GetProof() []byte {
+	if x != nil {
+		return x.Proof
+	}
+	return nil
+}
+
+func (x *Path) GetRingBytes() uint32 {
+	if x != nil {
+		return x.RingBytes
+	}
+	return 0
+}
+
 // CallDescriptor holds what all ranks must agree on in a call.
 type CallDescriptor struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -332,7 +431,7 @@ type CallDescriptor struct {
 
 func (x *CallDescriptor) Reset() {
 	*x = CallDescriptor{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[3]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -344,7 +443,7 @@ func (x *CallDescriptor) String() string {
 func (*CallDescriptor) ProtoMessage() {}
 
 func (x *CallDescriptor) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[3]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -357,7 +456,7 @@ func (x *CallDescriptor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallDescriptor.ProtoReflect.Descriptor instead.
 func (*CallDescriptor) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{3}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CallDescriptor) GetCollective() string {
@@ -430,6 +529,8 @@ type Signal struct {
 	//	*Signal_Farewell
 	//	*Signal_Probe
 	//	*Signal_ProbeReply
+	//	*Signal_ShmOffer
+	//	*Signal_ShmRefusal
 	Kind          isSignal_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -437,7 +538,7 @@ type Signal struct {
 
 func (x *Signal) Reset() {
 	*x = Signal{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[4]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -449,7 +550,7 @@ func (x *Signal) String() string {
 func (*Signal) ProtoMessage() {}
 
 func (x *Signal) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[4]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -462,7 +563,7 @@ func (x *Signal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Signal.ProtoReflect.Descriptor instead.
 func (*Signal) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{4}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Signal) GetKind() isSignal_Kind {
@@ -553,6 +654,24 @@ func (x *Signal) GetProbeReply() *ProbeReply {
 	return nil
 }
 
+func (x *Signal) GetShmOffer() *ShmOffer {
+	if x != nil {
+		if x, ok := x.Kind.(*Signal_ShmOffer); ok {
+			return x.ShmOffer
+		}
+	}
+	return nil
+}
+
+func (x *Signal) GetShmRefusal() *ShmRefusal {
+	if x != nil {
+		if x, ok := x.Kind.(*Signal_ShmRefusal); ok {
+			return x.ShmRefusal
+		}
+	}
+	return nil
+}
+
 type isSignal_Kind interface {
 	isSignal_Kind()
 }
@@ -593,6 +712,14 @@ type Signal_ProbeReply struct {
 	ProbeReply *ProbeReply `protobuf:"bytes,9,opt,name=probe_reply,json=probeReply,proto3,oneof"`
 }
 
+type Signal_ShmOffer struct {
+	ShmOffer *ShmOffer `protobuf:"bytes,10,opt,name=shm_offer,json=shmOffer,proto3,oneof"`
+}
+
+type Signal_ShmRefusal struct {
+	ShmRefusal *ShmRefusal `protobuf:"bytes,11,opt,name=shm_refusal,json=shmRefusal,proto3,oneof"`
+}
+
 func (*Signal_Hello) isSignal_Kind() {}
 
 func (*Signal_Welcome) isSignal_Kind() {}
@@ -611,6 +738,10 @@ func (*Signal_Probe) isSignal_Kind() {}
 
 func (*Signal_ProbeReply) isSignal_Kind() {}
 
+func (*Signal_ShmOffer) isSignal_Kind() {}
+
+func (*Signal_ShmRefusal) isSignal_Kind() {}
+
 type Hello struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The newest version of this protocol that the dialler speaks.
@@ -621,14 +752,16 @@ type Hello struct {
 	FromIncarnation uint64 `protobuf:"fixed64,5,opt,name=from_incarnation,json=fromIncarnation,proto3" json:"from_incarnation,omitempty"`
 	ToIncarnation   uint64 `protobuf:"fixed64,6,opt,name=to_incarnation,json=toIncarnation,proto3" json:"to_incarnation,omitempty"`
 	// An HMAC of the fields above under the run's secret.
-	Proof         []byte `protobuf:"bytes,7,opt,name=proof,proto3" json:"proof,omitempty"`
+	Proof []byte `protobuf:"bytes,7,opt,name=proof,proto3" json:"proof,omitempty"`
+	// The transports that the dialler offers, such as "lane". Since version 2.
+	Transports    []string `protobuf:"bytes,8,rep,name=transports,proto3" json:"transports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[5]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -640,7 +773,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[5]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -653,7 +786,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{5}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Hello) GetVersion() uint32 {
@@ -705,6 +838,13 @@ func (x *Hello) GetProof() []byte {
 	return nil
 }
 
+func (x *Hello) GetTransports() []string {
+	if x != nil {
+		return x.Transports
+	}
+	return nil
+}
+
 type Welcome struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Answer Welcome_Answer         `protobuf:"varint,1,opt,name=answer,proto3,enum=rankmesh.v1.Welcome_Answer" json:"answer,omitempty"`
@@ -715,14 +855,18 @@ type Welcome struct {
 	// With ANSWER_STRANGER, the name of the rank that answers.
 	Name string `protobuf:"bytes,4,opt,name=name,proto3" json:"name,omitempty"`
 	// With ANSWER_ACCEPTED, shows that the acceptor too has the run's secret.
-	Proof         []byte `protobuf:"bytes,5,opt,name=proof,proto3" json:"proof,omitempty"`
+	Proof []byte `protobuf:"bytes,5,opt,name=proof,proto3" json:"proof,omitempty"`
+	// The transports that the acceptor offers. Since version 2.
+	Transports []string `protobuf:"bytes,6,rep,name=transports,proto3" json:"transports,omitempty"`
+	// With ANSWER_OVER, the acceptor's goodbye, if it has said one.
+	Goodbye       *Goodbye `protobuf:"bytes,7,opt,name=goodbye,proto3" json:"goodbye,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Welcome) Reset() {
 	*x = Welcome{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[6]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -734,7 +878,7 @@ func (x *Welcome) String() string {
 func (*Welcome) ProtoMessage() {}
 
 func (x *Welcome) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[6]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -747,7 +891,7 @@ func (x *Welcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Welcome.ProtoReflect.Descriptor instead.
 func (*Welcome) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{6}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Welcome) GetAnswer() Welcome_Answer {
@@ -785,18 +929,33 @@ func (x *Welcome) GetProof() []byte {
 	return nil
 }
 
+func (x *Welcome) GetTransports() []string {
+	if x != nil {
+		return x.Transports
+	}
+	return nil
+}
+
+func (x *Welcome) GetGoodbye() *Goodbye {
+	if x != nil {
+		return x.Goodbye
+	}
+	return nil
+}
+
 type Heartbeat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The sender's clock, to be echoed at once.
-	SentNanos     int64 `protobuf:"varint,1,opt,name=sent_nanos,json=sentNanos,proto3" json:"sent_nanos,omitempty"`
-	EchoNanos     int64 `protobuf:"varint,2,opt,name=echo_nanos,json=echoNanos,proto3" json:"echo_nanos,omitempty"`
+	SentNanos     int64        `protobuf:"varint,1,opt,name=sent_nanos,json=sentNanos,proto3" json:"sent_nanos,omitempty"`
+	EchoNanos     int64        `protobuf:"varint,2,opt,name=echo_nanos,json=echoNanos,proto3" json:"echo_nanos,omitempty"`
+	Lanes         []*LaneCount `protobuf:"bytes,3,rep,name=lanes,proto3" json:"lanes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Heartbeat) Reset() {
 	*x = Heartbeat{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[7]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -808,7 +967,7 @@ func (x *Heartbeat) String() string {
 func (*Heartbeat) ProtoMessage() {}
 
 func (x *Heartbeat) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[7]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -821,7 +980,7 @@ func (x *Heartbeat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Heartbeat.ProtoReflect.Descriptor instead.
 func (*Heartbeat) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{7}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Heartbeat) GetSentNanos() int64 {
@@ -838,17 +997,88 @@ func (x *Heartbeat) GetEchoNanos() int64 {
 	return 0
 }
 
-// OpenChannel asks the link's dialler to open a Data stream.
-type OpenChannel struct {
+func (x *Heartbeat) GetLanes() []*LaneCount {
+	if x != nil {
+		return x.Lanes
+	}
+	return nil
+}
+
+// LaneCount tells how many bytes have been written to a lane's connection, so
+// that the reader can tell a quiet lane from one that has stopped delivering.
+type LaneCount struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Channel       uint64                 `protobuf:"fixed64,1,opt,name=channel,proto3" json:"channel,omitempty"`
+	Path          uint32                 `protobuf:"varint,2,opt,name=path,proto3" json:"path,omitempty"`
+	SentBytes     uint64                 `protobuf:"varint,3,opt,name=sent_bytes,json=sentBytes,proto3" json:"sent_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LaneCount) Reset() {
+	*x = LaneCount{}
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LaneCount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LaneCount) ProtoMessage() {}
+
+func (x *LaneCount) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LaneCount.ProtoReflect.Descriptor instead.
+func (*LaneCount) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *LaneCount) GetChannel() uint64 {
+	if x != nil {
+		return x.Channel
+	}
+	return 0
+}
+
+func (x *LaneCount) GetPath() uint32 {
+	if x != nil {
+		return x.Path
+	}
+	return 0
+}
+
+func (x *LaneCount) GetSentBytes() uint64 {
+	if x != nil {
+		return x.SentBytes
+	}
+	return 0
+}
+
+// OpenChannel asks the link's dialler to open a Data stream.
+type OpenChannel struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Channel uint64                 `protobuf:"fixed64,1,opt,name=channel,proto3" json:"channel,omitempty"`
+	// How many further paths the channel should have.
+	Paths         uint32 `protobuf:"varint,2,opt,name=paths,proto3" json:"paths,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *OpenChannel) Reset() {
 	*x = OpenChannel{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[8]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -860,7 +1090,7 @@ func (x *OpenChannel) String() string {
 func (*OpenChannel) ProtoMessage() {}
 
 func (x *OpenChannel) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[8]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -873,7 +1103,7 @@ func (x *OpenChannel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenChannel.ProtoReflect.Descriptor instead.
 func (*OpenChannel) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{8}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *OpenChannel) GetChannel() uint64 {
@@ -881,6 +1111,122 @@ func (x *OpenChannel) GetChannel() uint64 {
 		return x.Channel
 	}
 	return 0
+}
+
+func (x *OpenChannel) GetPaths() uint32 {
+	if x != nil {
+		return x.Paths
+	}
+	return 0
+}
+
+// ShmOffer asks the link's acceptor to fetch a channel's shared memory from a
+// Unix socket: an abstract one, or one in RANKMESH_SHM_DIR.
+type ShmOffer struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Channel uint64                 `protobuf:"fixed64,1,opt,name=channel,proto3" json:"channel,omitempty"`
+	// The random part of the socket's name.
+	Socket        uint64 `protobuf:"fixed64,2,opt,name=socket,proto3" json:"socket,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShmOffer) Reset() {
+	*x = ShmOffer{}
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShmOffer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShmOffer) ProtoMessage() {}
+
+func (x *ShmOffer) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShmOffer.ProtoReflect.Descriptor instead.
+func (*ShmOffer) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *ShmOffer) GetChannel() uint64 {
+	if x != nil {
+		return x.Channel
+	}
+	return 0
+}
+
+func (x *ShmOffer) GetSocket() uint64 {
+	if x != nil {
+		return x.Socket
+	}
+	return 0
+}
+
+// ShmRefusal says why the acceptor could not.
+type ShmRefusal struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Socket uint64                 `protobuf:"fixed64,1,opt,name=socket,proto3" json:"socket,omitempty"`
+	// Empty if it may work for another channel.
+	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShmRefusal) Reset() {
+	*x = ShmRefusal{}
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShmRefusal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShmRefusal) ProtoMessage() {}
+
+func (x *ShmRefusal) ProtoReflect() protoreflect.Message {
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShmRefusal.ProtoReflect.Descriptor instead.
+func (*ShmRefusal) Descriptor() ([]byte, []int) {
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ShmRefusal) GetSocket() uint64 {
+	if x != nil {
+		return x.Socket
+	}
+	return 0
+}
+
+func (x *ShmRefusal) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
 }
 
 // Abort ends the epoch. Each rank passes the first that it hears to its links.
@@ -896,7 +1242,7 @@ type Abort struct {
 
 func (x *Abort) Reset() {
 	*x = Abort{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[9]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -908,7 +1254,7 @@ func (x *Abort) String() string {
 func (*Abort) ProtoMessage() {}
 
 func (x *Abort) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[9]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -921,7 +1267,7 @@ func (x *Abort) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Abort.ProtoReflect.Descriptor instead.
 func (*Abort) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{9}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Abort) GetCause() Abort_Cause {
@@ -959,7 +1305,7 @@ type CallLog struct {
 
 func (x *CallLog) Reset() {
 	*x = CallLog{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[10]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -971,7 +1317,7 @@ func (x *CallLog) String() string {
 func (*CallLog) ProtoMessage() {}
 
 func (x *CallLog) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[10]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -984,7 +1330,7 @@ func (x *CallLog) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallLog.ProtoReflect.Descriptor instead.
 func (*CallLog) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{10}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CallLog) GetCommunicator() uint64 {
@@ -1027,7 +1373,7 @@ type Goodbye struct {
 
 func (x *Goodbye) Reset() {
 	*x = Goodbye{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[11]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1039,7 +1385,7 @@ func (x *Goodbye) String() string {
 func (*Goodbye) ProtoMessage() {}
 
 func (x *Goodbye) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[11]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1052,7 +1398,7 @@ func (x *Goodbye) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Goodbye.ProtoReflect.Descriptor instead.
 func (*Goodbye) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{11}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Goodbye) GetRank() int32 {
@@ -1086,7 +1432,7 @@ type Farewell struct {
 
 func (x *Farewell) Reset() {
 	*x = Farewell{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[12]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1098,7 +1444,7 @@ func (x *Farewell) String() string {
 func (*Farewell) ProtoMessage() {}
 
 func (x *Farewell) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[12]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1111,7 +1457,7 @@ func (x *Farewell) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Farewell.ProtoReflect.Descriptor instead.
 func (*Farewell) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{12}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{16}
 }
 
 // Probe goes to the rank that a blocked call waits for.
@@ -1124,7 +1470,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[13]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1136,7 +1482,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[13]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1149,7 +1495,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{13}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Probe) GetLog() *CallLog {
@@ -1175,7 +1521,7 @@ type ProbeReply struct {
 
 func (x *ProbeReply) Reset() {
 	*x = ProbeReply{}
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[14]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1187,7 +1533,7 @@ func (x *ProbeReply) String() string {
 func (*ProbeReply) ProtoMessage() {}
 
 func (x *ProbeReply) ProtoReflect() protoreflect.Message {
-	mi := &file_rankmesh_v1_peer_proto_msgTypes[14]
+	mi := &file_rankmesh_v1_peer_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1200,7 +1546,7 @@ func (x *ProbeReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProbeReply.ProtoReflect.Descriptor instead.
 func (*ProbeReply) Descriptor() ([]byte, []int) {
-	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{14}
+	return file_rankmesh_v1_peer_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ProbeReply) GetCommunicator() uint64 {
@@ -1246,14 +1592,23 @@ const file_rankmesh_v1_peer_proto_rawDesc = "" +
 	"\x0fIdentifyRequest\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\"&\n" +
 	"\x10IdentifyResponse\x12\x12\n" +
-	"\x04same\x18\x01 \x01(\bR\x04same\"\x9b\x01\n" +
+	"\x04same\x18\x01 \x01(\bR\x04same\"\xb8\x01\n" +
 	"\x05Chunk\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\x06R\bsequence\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\x06R\ahistory\x12\x14\n" +
 	"\x05total\x18\x03 \x01(\x06R\x05total\x12\x12\n" +
 	"\x04call\x18\x04 \x01(\fR\x04call\x12\x18\n" +
 	"\apadding\x18\x05 \x01(\fR\apadding\x12\x18\n" +
-	"\apayload\x18\x06 \x01(\fR\apayload\"\xd3\x01\n" +
+	"\apayload\x18\x06 \x01(\fR\apayload\x12\x1b\n" +
+	"\tnext_path\x18\a \x01(\rR\bnextPath\"\xa0\x01\n" +
+	"\x04Path\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x12\x1b\n" +
+	"\tfrom_rank\x18\x02 \x01(\x05R\bfromRank\x12\x18\n" +
+	"\achannel\x18\x03 \x01(\x06R\achannel\x12\x16\n" +
+	"\x06number\x18\x04 \x01(\rR\x06number\x12\x14\n" +
+	"\x05proof\x18\x05 \x01(\fR\x05proof\x12\x1d\n" +
+	"\n" +
+	"ring_bytes\x18\x06 \x01(\rR\tringBytes\"\xd3\x01\n" +
 	"\x0eCallDescriptor\x12\x1e\n" +
 	"\n" +
 	"collective\x18\x01 \x01(\tR\n" +
@@ -1265,7 +1620,7 @@ const file_rankmesh_v1_peer_proto_rawDesc = "" +
 	"\vcounts_hash\x18\x06 \x01(\x06R\n" +
 	"countsHash\x12\x14\n" +
 	"\x05label\x18\a \x01(\tR\x05label\x12\x1c\n" +
-	"\talgorithm\x18\b \x01(\tR\talgorithm\"\xe0\x03\n" +
+	"\talgorithm\x18\b \x01(\tR\talgorithm\"\xd2\x04\n" +
 	"\x06Signal\x12*\n" +
 	"\x05hello\x18\x01 \x01(\v2\x12.rankmesh.v1.HelloH\x00R\x05hello\x120\n" +
 	"\awelcome\x18\x02 \x01(\v2\x14.rankmesh.v1.WelcomeH\x00R\awelcome\x126\n" +
@@ -1276,8 +1631,12 @@ const file_rankmesh_v1_peer_proto_rawDesc = "" +
 	"\bfarewell\x18\a \x01(\v2\x15.rankmesh.v1.FarewellH\x00R\bfarewell\x12*\n" +
 	"\x05probe\x18\b \x01(\v2\x12.rankmesh.v1.ProbeH\x00R\x05probe\x12:\n" +
 	"\vprobe_reply\x18\t \x01(\v2\x17.rankmesh.v1.ProbeReplyH\x00R\n" +
-	"probeReplyB\x06\n" +
-	"\x04kind\"\xce\x01\n" +
+	"probeReply\x124\n" +
+	"\tshm_offer\x18\n" +
+	" \x01(\v2\x15.rankmesh.v1.ShmOfferH\x00R\bshmOffer\x12:\n" +
+	"\vshm_refusal\x18\v \x01(\v2\x17.rankmesh.v1.ShmRefusalH\x00R\n" +
+	"shmRefusalB\x06\n" +
+	"\x04kind\"\xee\x01\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x10\n" +
 	"\x03run\x18\x02 \x01(\tR\x03run\x12\x14\n" +
@@ -1285,27 +1644,48 @@ const file_rankmesh_v1_peer_proto_rawDesc = "" +
 	"\tfrom_rank\x18\x04 \x01(\x05R\bfromRank\x12)\n" +
 	"\x10from_incarnation\x18\x05 \x01(\x06R\x0ffromIncarnation\x12%\n" +
 	"\x0eto_incarnation\x18\x06 \x01(\x06R\rtoIncarnation\x12\x14\n" +
-	"\x05proof\x18\a \x01(\fR\x05proof\"\xb0\x02\n" +
+	"\x05proof\x18\a \x01(\fR\x05proof\x12\x1e\n" +
+	"\n" +
+	"transports\x18\b \x03(\tR\n" +
+	"transports\"\x80\x03\n" +
 	"\aWelcome\x123\n" +
 	"\x06answer\x18\x01 \x01(\x0e2\x1b.rankmesh.v1.Welcome.AnswerR\x06answer\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12(\n" +
 	"\x05cause\x18\x03 \x01(\v2\x12.rankmesh.v1.AbortR\x05cause\x12\x12\n" +
 	"\x04name\x18\x04 \x01(\tR\x04name\x12\x14\n" +
-	"\x05proof\x18\x05 \x01(\fR\x05proof\"\x81\x01\n" +
+	"\x05proof\x18\x05 \x01(\fR\x05proof\x12\x1e\n" +
+	"\n" +
+	"transports\x18\x06 \x03(\tR\n" +
+	"transports\x12.\n" +
+	"\agoodbye\x18\a \x01(\v2\x14.rankmesh.v1.GoodbyeR\agoodbye\"\x81\x01\n" +
 	"\x06Answer\x12\x16\n" +
 	"\x12ANSWER_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fANSWER_ACCEPTED\x10\x01\x12\x12\n" +
 	"\x0eANSWER_CROSSED\x10\x02\x12\x10\n" +
 	"\fANSWER_EARLY\x10\x03\x12\x0f\n" +
 	"\vANSWER_OVER\x10\x04\x12\x13\n" +
-	"\x0fANSWER_STRANGER\x10\x05\"I\n" +
+	"\x0fANSWER_STRANGER\x10\x05\"w\n" +
 	"\tHeartbeat\x12\x1d\n" +
 	"\n" +
 	"sent_nanos\x18\x01 \x01(\x03R\tsentNanos\x12\x1d\n" +
 	"\n" +
-	"echo_nanos\x18\x02 \x01(\x03R\techoNanos\"'\n" +
+	"echo_nanos\x18\x02 \x01(\x03R\techoNanos\x12,\n" +
+	"\x05lanes\x18\x03 \x03(\v2\x16.rankmesh.v1.LaneCountR\x05lanes\"X\n" +
+	"\tLaneCount\x12\x18\n" +
+	"\achannel\x18\x01 \x01(\x06R\achannel\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\rR\x04path\x12\x1d\n" +
+	"\n" +
+	"sent_bytes\x18\x03 \x01(\x04R\tsentBytes\"=\n" +
 	"\vOpenChannel\x12\x18\n" +
-	"\achannel\x18\x01 \x01(\x06R\achannel\"\xbf\x01\n" +
+	"\achannel\x18\x01 \x01(\x06R\achannel\x12\x14\n" +
+	"\x05paths\x18\x02 \x01(\rR\x05paths\"<\n" +
+	"\bShmOffer\x12\x18\n" +
+	"\achannel\x18\x01 \x01(\x06R\achannel\x12\x16\n" +
+	"\x06socket\x18\x02 \x01(\x06R\x06socket\"<\n" +
+	"\n" +
+	"ShmRefusal\x12\x16\n" +
+	"\x06socket\x18\x01 \x01(\x06R\x06socket\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xbf\x01\n" +
 	"\x05Abort\x12.\n" +
 	"\x05cause\x18\x01 \x01(\x0e2\x18.rankmesh.v1.Abort.CauseR\x05cause\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\x05R\x04rank\x12\x16\n" +
@@ -1353,52 +1733,60 @@ func file_rankmesh_v1_peer_proto_rawDescGZIP() []byte {
 }
 
 var file_rankmesh_v1_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_rankmesh_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_rankmesh_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_rankmesh_v1_peer_proto_goTypes = []any{
 	(Welcome_Answer)(0),      // 0: rankmesh.v1.Welcome.Answer
 	(Abort_Cause)(0),         // 1: rankmesh.v1.Abort.Cause
 	(*IdentifyRequest)(nil),  // 2: rankmesh.v1.IdentifyRequest
 	(*IdentifyResponse)(nil), // 3: rankmesh.v1.IdentifyResponse
 	(*Chunk)(nil),            // 4: rankmesh.v1.Chunk
-	(*CallDescriptor)(nil),   // 5: rankmesh.v1.CallDescriptor
-	(*Signal)(nil),           // 6: rankmesh.v1.Signal
-	(*Hello)(nil),            // 7: rankmesh.v1.Hello
-	(*Welcome)(nil),          // 8: rankmesh.v1.Welcome
-	(*Heartbeat)(nil),        // 9: rankmesh.v1.Heartbeat
-	(*OpenChannel)(nil),      // 10: rankmesh.v1.OpenChannel
-	(*Abort)(nil),            // 11: rankmesh.v1.Abort
-	(*CallLog)(nil),          // 12: rankmesh.v1.CallLog
-	(*Goodbye)(nil),          // 13: rankmesh.v1.Goodbye
-	(*Farewell)(nil),         // 14: rankmesh.v1.Farewell
-	(*Probe)(nil),            // 15: rankmesh.v1.Probe
-	(*ProbeReply)(nil),       // 16: rankmesh.v1.ProbeReply
+	(*Path)(nil),             // 5: rankmesh.v1.Path
+	(*CallDescriptor)(nil),   // 6: rankmesh.v1.CallDescriptor
+	(*Signal)(nil),           // 7: rankmesh.v1.Signal
+	(*Hello)(nil),            // 8: rankmesh.v1.Hello
+	(*Welcome)(nil),          // 9: rankmesh.v1.Welcome
+	(*Heartbeat)(nil),        // 10: rankmesh.v1.Heartbeat
+	(*LaneCount)(nil),        // 11: rankmesh.v1.LaneCount
+	(*OpenChannel)(nil),      // 12: rankmesh.v1.OpenChannel
+	(*ShmOffer)(nil),         // 13: rankmesh.v1.ShmOffer
+	(*ShmRefusal)(nil),       // 14: rankmesh.v1.ShmRefusal
+	(*Abort)(nil),            // 15: rankmesh.v1.Abort
+	(*CallLog)(nil),          // 16: rankmesh.v1.CallLog
+	(*Goodbye)(nil),          // 17: rankmesh.v1.Goodbye
+	(*Farewell)(nil),         // 18: rankmesh.v1.Farewell
+	(*Probe)(nil),            // 19: rankmesh.v1.Probe
+	(*ProbeReply)(nil),       // 20: rankmesh.v1.ProbeReply
 }
 var file_rankmesh_v1_peer_proto_depIdxs = []int32{
-	7,  // 0: rankmesh.v1.Signal.hello:type_name -> rankmesh.v1.Hello
-	8,  // 1: rankmesh.v1.Signal.welcome:type_name -> rankmesh.v1.Welcome
-	9,  // 2: rankmesh.v1.Signal.heartbeat:type_name -> rankmesh.v1.Heartbeat
-	10, // 3: rankmesh.v1.Signal.open_channel:type_name -> rankmesh.v1.OpenChannel
-	11, // 4: rankmesh.v1.Signal.abort:type_name -> rankmesh.v1.Abort
-	13, // 5: rankmesh.v1.Signal.goodbye:type_name -> rankmesh.v1.Goodbye
-	14, // 6: rankmesh.v1.Signal.farewell:type_name -> rankmesh.v1.Farewell
-	15, // 7: rankmesh.v1.Signal.probe:type_name -> rankmesh.v1.Probe
-	16, // 8: rankmesh.v1.Signal.probe_reply:type_name -> rankmesh.v1.ProbeReply
-	0,  // 9: rankmesh.v1.Welcome.answer:type_name -> rankmesh.v1.Welcome.Answer
-	11, // 10: rankmesh.v1.Welcome.cause:type_name -> rankmesh.v1.Abort
-	1,  // 11: rankmesh.v1.Abort.cause:type_name -> rankmesh.v1.Abort.Cause
-	12, // 12: rankmesh.v1.Goodbye.logs:type_name -> rankmesh.v1.CallLog
-	12, // 13: rankmesh.v1.Probe.log:type_name -> rankmesh.v1.CallLog
-	6,  // 14: rankmesh.v1.PeerService.Control:input_type -> rankmesh.v1.Signal
-	4,  // 15: rankmesh.v1.PeerService.Data:input_type -> rankmesh.v1.Chunk
-	2,  // 16: rankmesh.v1.PeerService.Identify:input_type -> rankmesh.v1.IdentifyRequest
-	6,  // 17: rankmesh.v1.PeerService.Control:output_type -> rankmesh.v1.Signal
-	4,  // 18: rankmesh.v1.PeerService.Data:output_type -> rankmesh.v1.Chunk
-	3,  // 19: rankmesh.v1.PeerService.Identify:output_type -> rankmesh.v1.IdentifyResponse
-	17, // [17:20] is the sub-list for method output_type
-	14, // [14:17] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	8,  // 0: rankmesh.v1.Signal.hello:type_name -> rankmesh.v1.Hello
+	9,  // 1: rankmesh.v1.Signal.welcome:type_name -> rankmesh.v1.Welcome
+	10, // 2: rankmesh.v1.Signal.heartbeat:type_name -> rankmesh.v1.Heartbeat
+	12, // 3: rankmesh.v1.Signal.open_channel:type_name -> rankmesh.v1.OpenChannel
+	15, // 4: rankmesh.v1.Signal.abort:type_name -> rankmesh.v1.Abort
+	17, // 5: rankmesh.v1.Signal.goodbye:type_name -> rankmesh.v1.Goodbye
+	18, // 6: rankmesh.v1.Signal.farewell:type_name -> rankmesh.v1.Farewell
+	19, // 7: rankmesh.v1.Signal.probe:type_name -> rankmesh.v1.Probe
+	20, // 8: rankmesh.v1.Signal.probe_reply:type_name -> rankmesh.v1.ProbeReply
+	13, // 9: rankmesh.v1.Signal.shm_offer:type_name -> rankmesh.v1.ShmOffer
+	14, // 10: rankmesh.v1.Signal.shm_refusal:type_name -> rankmesh.v1.ShmRefusal
+	0,  // 11: rankmesh.v1.Welcome.answer:type_name -> rankmesh.v1.Welcome.Answer
+	15, // 12: rankmesh.v1.Welcome.cause:type_name -> rankmesh.v1.Abort
+	17, // 13: rankmesh.v1.Welcome.goodbye:type_name -> rankmesh.v1.Goodbye
+	11, // 14: rankmesh.v1.Heartbeat.lanes:type_name -> rankmesh.v1.LaneCount
+	1,  // 15: rankmesh.v1.Abort.cause:type_name -> rankmesh.v1.Abort.Cause
+	16, // 16: rankmesh.v1.Goodbye.logs:type_name -> rankmesh.v1.CallLog
+	16, // 17: rankmesh.v1.Probe.log:type_name -> rankmesh.v1.CallLog
+	7,  // 18: rankmesh.v1.PeerService.Control:input_type -> rankmesh.v1.Signal
+	4,  // 19: rankmesh.v1.PeerService.Data:input_type -> rankmesh.v1.Chunk
+	2,  // 20: rankmesh.v1.PeerService.Identify:input_type -> rankmesh.v1.IdentifyRequest
+	7,  // 21: rankmesh.v1.PeerService.Control:output_type -> rankmesh.v1.Signal
+	4,  // 22: rankmesh.v1.PeerService.Data:output_type -> rankmesh.v1.Chunk
+	3,  // 23: rankmesh.v1.PeerService.Identify:output_type -> rankmesh.v1.IdentifyResponse
+	21, // [21:24] is the sub-list for method output_type
+	18, // [18:21] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_peer_proto_init() }
@@ -1406,7 +1794,7 @@ func file_rankmesh_v1_peer_proto_init() {
 	if File_rankmesh_v1_peer_proto != nil {
 		return
 	}
-	file_rankmesh_v1_peer_proto_msgTypes[4].OneofWrappers = []any{
+	file_rankmesh_v1_peer_proto_msgTypes[5].OneofWrappers = []any{
 		(*Signal_Hello)(nil),
 		(*Signal_Welcome)(nil),
 		(*Signal_Heartbeat)(nil),
@@ -1416,6 +1804,8 @@ func file_rankmesh_v1_peer_proto_init() {
 		(*Signal_Farewell)(nil),
 		(*Signal_Probe)(nil),
 		(*Signal_ProbeReply)(nil),
+		(*Signal_ShmOffer)(nil),
+		(*Signal_ShmRefusal)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1423,7 +1813,7 @@ func file_rankmesh_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_rankmesh_v1_peer_proto_rawDesc), len(file_rankmesh_v1_peer_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   15,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

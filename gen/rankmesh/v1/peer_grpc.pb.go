@@ -33,9 +33,12 @@ const (
 type PeerServiceClient interface {
 	// Control opens a link. The dialler sends a hello and gets a welcome.
 	Control(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Signal, Signal], error)
-	// Data carries one channel's chunks on the connection of an open link. The
+	// Data carries one channel's chunks. On the connection of an open link, the
 	// dialler's first chunk only names the channel, and is answered in kind. The
 	// dialler sends no more until it has that answer.
+	//
+	// A lane is this call on a connection of its own, whose first SETTINGS frame
+	// holds only 0xf172 = 1. Each side's header "rankmesh-path-bin" is a Path.
 	Data(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Chunk, Chunk], error)
 	// Identify tells whether a given process answers at this address.
 	Identify(ctx context.Context, in *IdentifyRequest, opts ...grpc.CallOption) (*IdentifyResponse, error)
@@ -94,9 +97,12 @@ func (c *peerServiceClient) Identify(ctx context.Context, in *IdentifyRequest, o
 type PeerServiceServer interface {
 	// Control opens a link. The dialler sends a hello and gets a welcome.
 	Control(grpc.BidiStreamingServer[Signal, Signal]) error
-	// Data carries one channel's chunks on the connection of an open link. The
+	// Data carries one channel's chunks. On the connection of an open link, the
 	// dialler's first chunk only names the channel, and is answered in kind. The
 	// dialler sends no more until it has that answer.
+	//
+	// A lane is this call on a connection of its own, whose first SETTINGS frame
+	// holds only 0xf172 = 1. Each side's header "rankmesh-path-bin" is a Path.
 	Data(grpc.BidiStreamingServer[Chunk, Chunk]) error
 	// Identify tells whether a given process answers at this address.
 	Identify(context.Context, *IdentifyRequest) (*IdentifyResponse, error)

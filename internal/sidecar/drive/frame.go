@@ -3,8 +3,6 @@ package drive
 import (
 	"encoding/binary"
 
-	"google.golang.org/grpc/encoding"
-	protocodec "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
@@ -82,27 +80,4 @@ func (in *Incoming[M]) Reset(m M) {
 	in.piece.Free()
 	clear(in.piece)
 	in.Message, in.piece, in.head = m, in.piece[:0], 0
-}
-
-// Codec is protobuf's, but lets Piece and Incoming do their own work. A rank's
-// server has a codec that does the same.
-type Codec struct{}
-
-// Name implements [encoding.CodecV2].
-func (Codec) Name() string { return protocodec.Name }
-
-// Marshal implements [encoding.CodecV2].
-func (Codec) Marshal(v any) (mem.BufferSlice, error) {
-	if p, ok := v.(Piece); ok {
-		return p.MarshalBuffers()
-	}
-	return encoding.GetCodecV2(protocodec.Name).Marshal(v)
-}
-
-// Unmarshal implements [encoding.CodecV2].
-func (Codec) Unmarshal(data mem.BufferSlice, v any) error {
-	if in, ok := v.(interface{ UnmarshalBuffers(mem.BufferSlice) error }); ok {
-		return in.UnmarshalBuffers(data)
-	}
-	return encoding.GetCodecV2(protocodec.Name).Unmarshal(data, v)
 }

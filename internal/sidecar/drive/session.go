@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/grpccodec"
 )
 
 // SDKHeader is the metadata by which the rank tells this driver from the first
@@ -67,7 +68,7 @@ func open(ctx context.Context, conn *grpc.ClientConn, o *offer, log *slog.Logger
 	var first pb.DriveResponse
 	var err error
 	s.stream, err = conn.NewStream(metadata.AppendToOutgoingContext(o.announce(s.life), SDKHeader, "2"), &pb.CollectiveService_ServiceDesc.Streams[0],
-		pb.CollectiveService_Drive_FullMethodName, grpc.ForceCodecV2(Codec{}))
+		pb.CollectiveService_Drive_FullMethodName, grpc.ForceCodecV2(grpccodec.Codec{}))
 	if err == nil {
 		err = s.stream.RecvMsg(&first)
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/grpccodec"
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 	"github.com/rankmesh/rankmesh/internal/sidecar/service"
 	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
@@ -96,7 +97,7 @@ func TestARefusedUnaryCallShiftsNoOther(t *testing.T) {
 // The first release's SDK refuses a call past the stated limit by itself, and
 // the rank could then keep no place for it.
 func TestOnlyTheFirstSDKIsNotToldTheLimit(t *testing.T) {
-	for want, opts := range map[uint64][]grpc.CallOption{2 << 30: nil, math.MaxInt64: {grpc.ForceCodecV2(drive.Codec{})}} {
+	for want, opts := range map[uint64][]grpc.CallOption{2 << 30: nil, math.MaxInt64: {grpc.ForceCodecV2(grpccodec.Codec{})}} {
 		j := servicetest.Start(t, 1, 1)
 		stream, err := pb.NewCollectiveServiceClient(connect(t, j.Addr(0))).Drive(j.Ctx, opts...)
 		if err != nil {

@@ -34,12 +34,15 @@ const (
 	fieldCall
 	fieldPadding
 	fieldPayload
+	fieldNextPath
 )
 
 // A Header says which call and message a chunk belongs to.
 type Header struct {
 	Seq, History, Total uint64
 	Call                []byte
+	// NextPath, if not 0, is the path that the sender's next chunk takes.
+	NextPath uint32
 }
 
 // Append appends all of a chunk's encoding but the payload itself.
@@ -49,6 +52,9 @@ func (h *Header) Append(b []byte, payload int) []byte {
 	b = protowire.AppendFixed64(protowire.AppendTag(b, fieldHistory, protowire.Fixed64Type), h.History)
 	b = protowire.AppendFixed64(protowire.AppendTag(b, fieldTotal, protowire.Fixed64Type), h.Total)
 	b = protowire.AppendBytes(protowire.AppendTag(b, fieldCall, protowire.BytesType), h.Call)
+	if h.NextPath != 0 {
+		b = protowire.AppendVarint(protowire.AppendTag(b, fieldNextPath, protowire.VarintType), uint64(h.NextPath))
+	}
 
 	var zeros [alignment]byte
 	const tagsAndLength = 3 // the padding's tag and length, and the payload's tag
@@ -75,14 +81,11 @@ func (c *Chunk) Decode() error {
 	for _, p := range c.Pieces {
 		size += len(p)
 	}
-	n, err := c.parse(c.front(size), size)
+	n, err := c.Parse(c.front(size), size)
 	if err != nil {
 		return fmt.Errorf("bad chunk: %w", err)
 	}
 	c.Len = size - n
-	if c.Len > MaxPayload {
-		return fmt.Errorf("bad chunk: %d bytes of payload, over the limit of %d", c.Len, MaxPayload)
-	}
 	for i, p := range c.Pieces {
 		skip := min(n, len(p))
 		c.Pieces[i] = p[skip:]
@@ -91,13 +94,6 @@ func (c *Chunk) Decode() error {
 		}
 	}
 	return nil
-}
-
-// HeaderLen returns where the payload begins in a chunk of the given size, if
-// front holds all of a valid header.
-func HeaderLen(front []byte, size int) (n int, ok bool) {
-	n, err := new(Header).parse(front, size)
-	return n, err == nil
 }
 
 // front returns, in one piece, as many leading bytes as a header can take.
@@ -113,9 +109,9 @@ func (c *Chunk) front(size int) []byte {
 	return c.joined
 }
 
-// parse fills the header from the front of a chunk of the given size, and
+// Parse fills the header from the front of a chunk of the given size, and
 // returns where the payload begins. Unknown fields are passed over.
-func (h *Header) parse(b []byte, size int) (int, error) {
+func (h *Header) Parse(b []byte, size int) (int, error) {
 	*h = Header{}
 	at := 0
 	for at < size {
@@ -131,6 +127,9 @@ func (h *Header) parse(b []byte, size int) (int, error) {
 			if n < 0 || length != uint64(size-at-n) {
 				return 0, errors.New("the payload does not end the message")
 			}
+			if length > MaxPayload {
+				return 0, fmt.Errorf("%d bytes of payload, over the limit of %d", length, MaxPayload)
+			}
 			return at + n, nil
 		case field == fieldSeq && kind == protowire.Fixed64Type:
 			h.Seq, n = protowire.ConsumeFixed64(rest)
@@ -140,6 +139,10 @@ func (h *Header) parse(b []byte, size int) (int, error) {
 			h.Total, n = protowire.ConsumeFixed64(rest)
 		case field == fieldCall && kind == protowire.BytesType:
 			h.Call, n = protowire.ConsumeBytes(rest)
+		case field == fieldNextPath && kind == protowire.VarintType:
+			var path uint64
+			path, n = protowire.ConsumeVarint(rest)
+			h.NextPath = uint32(path)
 		default:
 			n = protowire.ConsumeFieldValue(field, kind, rest)
 		}

@@ -24,7 +24,7 @@ type Port interface {
 	// AwaitChunk blocks until a chunk may have come, on any of the channel's
 	// ports.
 	AwaitChunk(ctx context.Context) error
-	// Glance is AwaitChunk for some microseconds, and never sleeps. It reports
+	// Poll is AwaitChunk for some microseconds, and never sleeps. It reports
 	// whether a chunk may have come.
-	Glance() bool
+	Poll() bool
 }

@@ -59,7 +59,7 @@ func (e *Executor) receive(ctx context.Context, l *lane, round *plan.Round) erro
 			if err := pending[0].port.AwaitChunk(ctx); err != nil {
 				return err
 			}
-		case !pending[0].port.Glance():
+		case !pending[0].port.Poll():
 			e.advance(l)
 		}
 	}

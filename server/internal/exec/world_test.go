@@ -18,7 +18,7 @@ import (
 // send until the moment that it is awaited. Its ranks pace even short messages.
 type world struct {
 	hostile bool
-	prompt  bool // a glance always sees the next chunk come
+	prompt  bool // a poll always sees the next chunk come
 	ranks   []*node
 	placed  atomic.Int64 // bytes
 }
@@ -138,7 +138,7 @@ func (p *port) AwaitChunk(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
-func (p *port) Glance() bool {
+func (p *port) Poll() bool {
 	if !p.world.prompt && len(p.node.wake) == 0 {
 		return false
 	}

@@ -3,7 +3,6 @@ package link
 import (
 	"context"
 	"math"
-	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -11,35 +10,34 @@ import (
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
-	"github.com/rankmesh/rankmesh/server/internal/wire"
+	"github.com/rankmesh/rankmesh/server/internal/transport"
 )
 
-// maxChannels bounds the channels that peers can make a rank hold.
-const maxChannels = 4096
+const (
+	// maxChannels bounds the channels that peers can make a rank hold.
+	maxChannels = 4096
+	// The world's channels are this one and the next. They last as long as the epoch,
+	// so they get faster paths at once, and not only when they have proved busy.
+	worldChannel = 0
+)
 
-// A Channel is a set of streams, one per peer, apart from all others. Each
-// communicator has one for its collectives and one for its messages. One
-// goroutine at a time makes calls on it.
+// A Channel is a [transport.Channel] between the ranks of an epoch. Each
+// communicator has one for its collectives and one for its messages.
 type Channel struct {
+	*transport.Channel
 	mesh *Mesh
 	id   uint64
 	// Log records the collectives.
 	Log calllog.Log
 
-	wake   chan struct{}
-	ports  map[int]*Stream // the user's own view of streams
-	unsent bool            // the user has sent since it last yielded
-	// muted keeps sends that leave from waking a collective, unless it waits for one.
-	muted atomic.Bool
-
+	ports map[int]*transport.Stream // guarded by the channel's lock
 	// lastCall is the last call that all members that have left took part in.
 	lastCall atomic.Uint64
-	progress atomic.Uint64 // chunks taken and calls begun
-	awaited  atomic.Pointer[Stream]
 
 	// Guarded by the mesh's mu.
 	open    bool // here, and not only at a peer
-	streams map[int]*Stream
+	retired bool
+	streams map[int]*stream
 	leaver  *pb.Goodbye // the one that set lastCall
 	stall   stall
 }
@@ -48,14 +46,21 @@ type Channel struct {
 func (m *Mesh) channel(id uint64) *Channel {
 	c := m.channels[id]
 	if c == nil {
-		c = &Channel{mesh: m, id: id, wake: make(chan struct{}, 1), ports: map[int]*Stream{}, streams: map[int]*Stream{}}
+		c = &Channel{mesh: m, id: id, retired: m.retired.Has(id), ports: map[int]*transport.Stream{}, streams: map[int]*stream{}}
+		c.Channel = m.host.NewChannel(owner{c})
 		c.lastCall.Store(math.MaxUint64)
-		if !m.retired.Has(id) {
+		if !c.retired {
 			m.channels[id] = c
+		}
+		if c.closed() {
+			c.Channel.Close()
 		}
 	}
 	return c
 }
+
+// closed reports whether this rank has done with the channel. mu is held.
+func (c *Channel) closed() bool { return c.retired || c.mesh.machine.Goodbye() != nil }
 
 // Open returns the channel with an ID that its members have agreed on.
 func (m *Mesh) Open(id uint64) *Channel {
@@ -69,88 +74,47 @@ func (m *Mesh) Open(id uint64) *Channel {
 	return c
 }
 
-// streamFor returns the stream that a peer asks for. mu is held.
-func (m *Mesh) streamFor(id uint64, p *peer) (*Stream, error) {
-	if m.channels[id] == nil && len(m.channels) >= maxChannels {
-		m.fail(fault.ErrAborted, p.rank, "%s opened over %d channels to %s", m.Who(p.rank), maxChannels, m.Who(m.cfg.Rank))
-		return nil, m.Err()
-	}
-	return m.channel(id).stream(p), nil
-}
-
 // stream returns the channel's stream to a peer. The mesh's mu is held.
-func (c *Channel) stream(p *peer) *Stream {
-	m := c.mesh
+func (c *Channel) stream(p *peer) *stream {
 	s := c.streams[p.rank]
 	if s == nil {
-		s = newStream(c, p)
-		c.streams[p.rank] = s
-		if m.goodbyes[p.rank] != nil {
-			s.drain()
+		s = &stream{Stream: c.NewStream(p.rank, &p.traffic), channel: c, peer: p}
+		c.streams[p.rank], p.streams[s] = s, struct{}{}
+		if c.id <= worldChannel+1 {
+			s.wanted = 1
 		}
-		if m.retired.Has(c.id) || m.goodbye != nil || m.closed {
-			s.close()
+		if c.mesh.goodbyes[p.rank] != nil {
+			s.Drain()
 		}
 	}
 	return s
 }
 
-// Port returns the stream to a rank of the world, and starts opening it.
-func (c *Channel) Port(rank int) *Stream {
-	s := c.ports[rank]
-	if s == nil {
-		m := c.mesh
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		s = c.stream(m.peer(rank))
-		c.ports[rank] = s
-		m.connect(s)
+// Port returns the stream to a rank of the world, and starts opening it. It needs
+// the channel's lock.
+func (c *Channel) Port(rank int) *transport.Stream {
+	if m := c.mesh; c.ports[rank] == nil {
+		m.update(func() {
+			s := c.stream(m.peer(rank))
+			c.ports[rank] = s.Stream
+			m.connect(s)
+		})
 	}
-	return s
-}
-
-// Streams appends all the streams that either side has asked for.
-func (c *Channel) Streams(list []*Stream) []*Stream {
-	c.mesh.mu.Lock()
-	defer c.mesh.mu.Unlock()
-	for _, s := range c.streams {
-		list = append(list, s)
-	}
-	return list
-}
-
-// Wake ends the channel's current or next wait.
-func (c *Channel) Wake() { wire.Signal(c.wake) }
-
-// Sleep waits for news on any stream, for Wake, or for the epoch to fail. It
-// charges the time to s, if there is one.
-func (c *Channel) Sleep(s *Stream) {
-	if s == nil {
-		<-c.wake
-		return
-	}
-	_ = c.await(context.Background(), s, false) // the user looks at the mesh's error itself
+	return c.ports[rank]
 }
 
 // Awaited returns the rank that the call in progress last waited for, or -1.
 func (c *Channel) Awaited() int {
-	if s := c.awaited.Load(); s != nil {
-		return s.peer.rank
+	if s := c.Channel.Awaited(); s != nil {
+		return s.Peer()
 	}
 	return -1
 }
 
-// Rest notes that the channel's user no longer waits for anything.
-func (c *Channel) Rest() { c.awaited.Store(nil) }
-
-// advance returns a number that grows while calls get somewhere. The mesh's
-// mu is held.
+// advance returns a number that grows while calls get somewhere.
 func (c *Channel) advance() uint64 {
-	n := c.progress.Load()
-	for _, s := range c.streams {
-		n += s.receipts.Count.Load()
-	}
-	return n
+	begun, _ := c.Log.Counts()
+	return begun + c.Progress()
 }
 
 // Progress returns a number that grows while any call gets somewhere.
@@ -164,21 +128,19 @@ func (m *Mesh) Progress() uint64 {
 	return n
 }
 
-// Begin records the next collective, and returns the header for its chunks.
+// Begin takes the channel's lock for the next collective, and returns the header
+// for its chunks.
 func (c *Channel) Begin(d *calllog.Descriptor, now time.Time) chunk.Header {
-	c.progress.Add(1)
-	c.muted.Store(true)
+	c.Lock()
 	return c.Log.Begin(d, now)
 }
 
-// End records the outcome of the collective in progress.
+// End records the outcome of the collective in progress, and gives up the lock.
 func (c *Channel) End(elapsed time.Duration, err error) {
-	c.Rest()
+	c.Unlock()
 	c.Log.End(elapsed, err)
-	if m := c.mesh; m.owing.Load() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.payFarewells()
+	if m := c.mesh; m.draining.Load() {
+		m.update(m.checkDrained)
 	}
 }
 
@@ -187,9 +149,7 @@ func (c *Channel) Err(ctx context.Context) error {
 	m := c.mesh
 	if last := c.lastCall.Load(); last != math.MaxUint64 {
 		if begun, _ := c.Log.Counts(); begun > last {
-			m.mu.Lock()
-			m.failLeft(c.leaver)
-			m.mu.Unlock()
+			m.update(func() { m.failLeft(c.leaver) })
 		}
 	}
 	if err := m.Err(); err != nil {
@@ -198,128 +158,103 @@ func (c *Channel) Err(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// yield lets gRPC's writers take what has been sent since the last time.
-func (c *Channel) yield() {
-	if c.unsent {
-		c.unsent = false
-		runtime.Gosched()
-	}
+// An owner is a Channel as the [transport.Owner] of the one beneath it.
+type owner struct{ *Channel }
+
+func (c owner) Broken(rank int, err error) {
+	c.mesh.update(func() { c.mesh.noteBroken(c.streams[rank], err) })
 }
 
-// woken reports whether there is news, and takes it.
-func (c *Channel) woken() bool {
-	select {
-	case <-c.wake:
-		return true
-	default:
-		return false
-	}
+func (c owner) Ended(rank int) {
+	c.mesh.update(func() {
+		s := c.streams[rank]
+		delete(s.peer.streams, s)
+		c.mesh.checkDrained()
+	})
 }
 
-// await blocks until there is news, and charges the time to s.
-func (c *Channel) await(ctx context.Context, s *Stream, poll bool) error {
-	if c.woken() {
-		return nil
-	}
-	if err := c.Err(ctx); err != nil {
-		return err
-	}
-	c.awaited.Store(s)
-	start := time.Since(c.mesh.start)
-	if conn := s.conn.Load(); poll && conn != nil {
-		c.mesh.poller.Poll(conn, c.wake)
-	}
-	if done := ctx.Done(); done == nil {
-		<-c.wake
-	} else {
-		select {
-		case <-c.wake:
-		case <-done:
+func (c owner) Widen(rank, paths int) {
+	c.mesh.update(func() {
+		if s := c.streams[rank]; s.wanted < uint32(paths) {
+			s.wanted = uint32(paths)
+			c.mesh.connect(s)
 		}
-	}
-	s.waited.Add(int64(time.Since(c.mesh.start) - start))
-	return nil
+	})
 }
 
-// Recall ends all use of the memory that the channel's user has lent it. It
-// is for use once the epoch has failed.
-func (c *Channel) Recall() {
-	for _, s := range c.ports {
-		s.recall()
-	}
-}
-
-// deserted fails the epoch because a call needs a peer whose stream has ended.
-func (c *Channel) deserted(p *peer) error {
+// Deserted fails the epoch, with the best cause that can be had within a moment.
+func (c owner) Deserted(rank int) error {
 	m := c.mesh
-	m.mu.Lock()
-	m.probe(c, p) // a differing call is the likeliest cause, and the best one to report
-	m.mu.Unlock()
-	m.until(explainWithin, func() bool { return m.Err() != nil || m.left(p.rank) })
-
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if g := m.goodbyes[p.rank]; g != nil {
-		m.compareGoodbye(g)
-		m.failLeft(g)
-	} else if p.gone != "" {
-		m.lose(p, "%s", p.gone)
-	}
-	m.failClosed(p.rank)
+	m.update(func() { m.probe(c.Channel, m.peer(rank)) }) // a differing call is the likeliest cause
+	m.until(explainWithin, func() bool { return m.Err() != nil || m.machine.Left(rank) })
+	m.update(func() {
+		if g := m.goodbyes[rank]; g != nil {
+			m.compareGoodbye(g)
+			m.failLeft(g)
+		} else if why := m.machine.Peer(rank).Why; why != "" {
+			m.machine.Lose(rank, why)
+		} else if s := c.streams[rank]; s.broken != nil {
+			m.failBroken(s)
+		}
+		m.fail(fault.ErrMismatch, rank, "%s has closed a communicator on which %s still needs it", m.Who(rank), m.Who(m.cfg.Rank))
+	})
 	return m.Err()
-}
-
-// failClosed ends the epoch because a peer has closed a communicator that is
-// still in use. mu is held.
-func (m *Mesh) failClosed(rank int) {
-	m.fail(fault.ErrMismatch, rank, "%s has closed a communicator on which %s still needs it", m.Who(rank), m.Who(m.cfg.Rank))
 }
 
 // Foreign fails the epoch because a peer sent a chunk of another call.
 func (c *Channel) Foreign(rank int, h *chunk.Header) error {
 	m := c.mesh
-	d := c.Log.Compare(&pb.CallLog{Calls: h.Seq, History: h.History, Recent: [][]byte{h.Call}})
+	d := c.compare(h)
 	if d == nil || d.Earlier {
 		// The peer has the call that differs, and can name it.
-		m.mu.Lock()
-		m.probe(c, m.peer(rank))
-		m.mu.Unlock()
+		m.update(func() { m.probe(c, m.peer(rank)) })
 		m.until(explainWithin, func() bool { return m.Err() != nil || m.goodbyes[rank] != nil })
 	}
-
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if g := m.goodbyes[rank]; g != nil {
-		m.compareGoodbye(g)
-	}
-	if d != nil {
-		m.differ(rank, d)
-	}
-	begun, _ := c.Log.Counts()
-	theirs := calllog.Decode(h.Call)
-	m.fail(fault.ErrMismatch, rank, "%s sent data for %s to %s, which is in call #%d",
-		m.Who(rank), theirs.Title(h.Seq), m.Who(m.cfg.Rank), begun)
+	m.update(func() {
+		if g := m.goodbyes[rank]; g != nil {
+			m.compareGoodbye(g)
+		}
+		if d != nil {
+			m.differ(rank, d)
+		}
+		begun, _ := c.Log.Counts()
+		theirs := calllog.Decode(h.Call)
+		m.fail(fault.ErrMismatch, rank, "%s sent data for %s to %s, which is in call #%d",
+			m.Who(rank), theirs.Title(h.Seq), m.Who(m.cfg.Rank), begun)
+	})
 	return m.Err()
+}
+
+// compare returns how the call of a peer's chunk differs from ours, or nil.
+func (c *Channel) compare(h *chunk.Header) *calllog.Difference {
+	return c.Log.Compare(&pb.CallLog{Calls: h.Seq, History: h.History, Recent: [][]byte{h.Call}})
 }
 
 // Close ends the channel here. What was sent on it still arrives.
 func (c *Channel) Close() {
 	m := c.mesh
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.Err() != nil {
-		return // an orderly end could overtake the news of the failure
-	}
-	for rank, s := range c.streams {
-		s.peer.waited += time.Duration(s.waited.Load())
+	c.Lock()
+	defer c.Unlock()
+	for _, s := range c.Streams() {
 		if unread := s.Peek(); unread != nil && unread.History != 0 {
-			if d := c.Log.Compare(&pb.CallLog{Calls: unread.Seq, History: unread.History, Recent: [][]byte{unread.Call}}); d != nil {
-				m.differ(rank, d)
+			if d := c.compare(&unread.Header); d != nil {
+				m.update(func() { m.differ(s.Peer(), d) })
 			}
 		}
-		s.close()
 	}
-	delete(m.channels, c.id)
-	m.retired.Add(c.id)
-	m.payFarewells()
+	m.update(func() {
+		if m.Err() != nil {
+			return // an orderly end could overtake the news of the failure
+		}
+		c.retired = true
+		c.Channel.Close()
+		for _, s := range c.streams {
+			if s.peer.waited += s.Waited(); !s.opened {
+				s.End()
+			}
+		}
+		delete(m.channels, c.id)
+		m.retired.Add(c.id)
+		m.checkDrained()
+	})
 }

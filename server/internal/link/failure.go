@@ -3,13 +3,13 @@ package link
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"unicode"
 
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/server/internal/calllog"
+	"github.com/rankmesh/rankmesh/server/internal/peers"
 )
 
 const maxDetail = 4096
@@ -28,9 +28,7 @@ func (m *Mesh) Err() error {
 // Fail ends the epoch for everyone, blaming a rank of the world or -1. It
 // returns the epoch's first failure, which may be another.
 func (m *Mesh) Fail(class error, rank int, format string, args ...any) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.fail(class, rank, format, args...)
+	m.update(func() { m.fail(class, rank, format, args...) })
 	return m.Err()
 }
 
@@ -43,11 +41,21 @@ func (m *Mesh) fail(class error, rank int, format string, args ...any) {
 	case errors.Is(class, fault.ErrMismatch):
 		cause = pb.Abort_CAUSE_MISMATCH
 	}
-	m.adopt(&pb.Abort{Cause: cause, Rank: int32(rank), Detail: fmt.Sprintf(format, args...)})
+	m.machine.Fail(m.cleaned(&pb.Abort{Cause: cause, Rank: int32(rank), Detail: fmt.Sprintf(format, args...)}))
+	m.act()
 }
 
-// adopt makes an abort the epoch's failure if it has none. mu is held.
-func (m *Mesh) adopt(a *pb.Abort) {
+// cleaned returns an abort that is fit to be passed on, wherever it came from.
+func (m *Mesh) cleaned(a *pb.Abort) *pb.Abort {
+	clean := &pb.Abort{Cause: a.GetCause(), Rank: -1, Detail: plain(a.GetDetail())}
+	if m.isRank(a.GetRank()) {
+		clean.Rank = a.GetRank()
+	}
+	return clean
+}
+
+// noteFailure turns the machine's failure into the calls' error. mu is held.
+func (m *Mesh) noteFailure(a *pb.Abort) {
 	class := fault.ErrAborted
 	switch a.GetCause() {
 	case pb.Abort_CAUSE_PEER_LOST:
@@ -60,29 +68,16 @@ func (m *Mesh) adopt(a *pb.Abort) {
 	if m.isRank(a.GetRank()) {
 		e.Rank, e.Name = int(a.GetRank()), m.cfg.Members[a.GetRank()].Name
 	}
-	if !m.setFailure(e) {
-		return
-	}
-	m.abort = &pb.Abort{Cause: a.GetCause(), Rank: int32(e.Rank), Detail: e.Detail}
-	m.flood(&pb.Signal{Kind: &pb.Signal_Abort{Abort: m.abort}})
-	if m.cfg.OnFailure != nil {
-		m.spawn(func() { m.cfg.OnFailure(e) })
-	}
+	m.setFailure(e)
+	m.spawn(func() { m.cfg.OnFailure(e) })
 }
 
-// setFailure stops all calls, and reports whether e is the first reason to.
-// mu is held.
-func (m *Mesh) setFailure(e *fault.Error) bool {
-	e.Epoch = m.cfg.Epoch
-	if !m.failure.CompareAndSwap(nil, e) {
-		return false
+// setFailure stops all calls, unless they have been stopped. mu is held.
+func (m *Mesh) setFailure(e *fault.Error) {
+	if e.Epoch = m.cfg.Epoch; m.failure.CompareAndSwap(nil, e) {
+		close(m.failed)
+		m.wakeAll()
 	}
-	close(m.failed)
-	for _, c := range m.channels {
-		c.Wake()
-	}
-	m.notify()
-	return true
 }
 
 // plain makes text from elsewhere fit for one line of a log.
@@ -95,25 +90,16 @@ func plain(s string) string {
 	}, s[:min(len(s), maxDetail)])
 }
 
-// lose ends the epoch because a peer cannot be reached. mu is held.
-func (m *Mesh) lose(p *peer, format string, args ...any) {
-	p.suspect = true
-	m.fail(fault.ErrPeerLost, p.rank, "%s at %s %s, as seen by rank %d",
-		m.Who(p.rank), plain(m.cfg.Members[p.rank].Addr), fmt.Sprintf(format, args...), m.cfg.Rank)
-	m.notify()
-}
-
 // Unreachable returns the ranks that this one has itself found lost.
 func (m *Mesh) Unreachable() []int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	var ranks []int
-	for rank, p := range m.peers {
-		if p.suspect {
+	for rank := range m.cfg.Members {
+		if m.machine.Peer(rank).State == peers.Lost {
 			ranks = append(ranks, rank)
 		}
 	}
-	slices.Sort(ranks)
 	return ranks
 }
 

@@ -33,19 +33,19 @@ type stall struct {
 
 // watch looks at a channel once per tick. mu is held.
 func (m *Mesh) watch(c *Channel, now time.Time) {
-	s, st := c.awaited.Load(), &c.stall
-	if s == nil || m.Err() != nil {
+	rank, st := c.Awaited(), &c.stall
+	if rank < 0 || m.Err() != nil {
 		*st = stall{}
 		return
 	}
-	if progress := c.advance(); st.peer != s.peer || st.progress != progress {
+	if progress := c.advance(); st.peer != m.peer(rank) || st.progress != progress {
 		*st = stall{
-			peer: s.peer, progress: progress, since: now,
+			peer: m.peer(rank), progress: progress, since: now,
 			probeAt: now.Add(firstProbe * 9 / 10), logAfter: timeoutsBeforeLog * m.cfg.Timeout,
 		}
 	}
 	waited := now.Sub(st.since)
-	if now.After(st.probeAt) && st.peer.up() {
+	if now.After(st.probeAt) && m.up(st.peer) {
 		st.probeAt = now.Add(min(waited, probeEvery))
 		m.probe(c, st.peer)
 	}
@@ -64,7 +64,7 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 
 // probe shows a peer our calls. mu is held.
 func (m *Mesh) probe(c *Channel, p *peer) {
-	if p.up() {
+	if m.up(p) {
 		p.link.post(&pb.Signal{Kind: &pb.Signal_Probe{Probe: &pb.Probe{Log: c.Log.Summary(c.id)}}})
 	}
 }
@@ -171,7 +171,7 @@ func (c *Channel) Wait() (Wait, bool) {
 	m := c.mesh
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c.stall.peer == nil || c.awaited.Load() == nil {
+	if c.stall.peer == nil || c.Awaited() < 0 {
 		return Wait{}, false
 	}
 	return m.wait(c), true
@@ -182,8 +182,8 @@ func (c *Channel) Waiting() string {
 	if w, ok := c.Wait(); ok {
 		return c.mesh.explain(w)
 	}
-	if s := c.awaited.Load(); s != nil {
-		return "it was waiting for " + c.mesh.Who(s.peer.rank)
+	if rank := c.Awaited(); rank >= 0 {
+		return "it was waiting for " + c.mesh.Who(rank)
 	}
 	return ""
 }

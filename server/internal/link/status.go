@@ -4,14 +4,21 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/rankmesh/rankmesh/server/internal/peers"
 )
 
 // Status describes the link to one peer.
 type Status struct {
 	Rank int
 	// State is "dialling", "up", "left" or "lost".
-	State                    string
-	RoundTrip                time.Duration
+	State string
+	// Transport is the fastest that the link uses, and Why says why it has no faster.
+	Transport, Why string
+	// Lanes is how many lanes it has.
+	Lanes     int
+	RoundTrip time.Duration
+	// BytesSent and BytesReceived count chunks.
 	BytesSent, BytesReceived uint64
 	// Waited is how long this epoch's calls have waited for the peer.
 	Waited time.Duration
@@ -23,22 +30,22 @@ func (m *Mesh) Links() []Status {
 	defer m.mu.Unlock()
 	var links []Status
 	for rank, p := range m.peers {
-		s := Status{Rank: rank, State: "dialling", Waited: p.waited}
-		switch {
-		case m.goodbyes[rank] != nil:
+		s := Status{Rank: rank, Waited: p.waited, BytesSent: p.traffic.Sent.Load(), BytesReceived: p.traffic.Received.Load()}
+		switch known := m.machine.Peer(rank); {
+		case known.Leaving != peers.Staying:
 			s.State = "left"
-		case p.suspect || p.link != nil && p.link.down:
+		case known.State > peers.Up:
 			s.State = "lost"
-		case p.link != nil:
-			s.State = "up"
+		default:
+			s.State = max(known.State, peers.Dialling).String()
 		}
-		if p.link != nil {
-			s.RoundTrip = p.link.roundTrip
-			s.BytesSent, s.BytesReceived = p.link.conn.Traffic()
+		if l := p.link; l != nil {
+			s.RoundTrip, s.Lanes = l.roundTrip, len(l.paths.lanes)
+			s.Transport, s.Why = l.paths.describe()
 		}
 		for _, c := range m.channels {
 			if stream := c.streams[rank]; stream != nil {
-				s.Waited += time.Duration(stream.waited.Load())
+				s.Waited += stream.Waited()
 			}
 		}
 		links = append(links, s)

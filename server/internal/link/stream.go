@@ -2,322 +2,208 @@ package link
 
 import (
 	"context"
-	"sync"
-	"sync/atomic"
+	"time"
 
-	"github.com/rankmesh/rankmesh/server/internal/chunk"
-	"github.com/rankmesh/rankmesh/server/internal/wire"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/server/internal/transport"
+	"github.com/rankmesh/rankmesh/server/internal/transport/grpcstream"
 )
 
-// The inbox is small, since gRPC's window holds more behind it.
-const (
-	inboxBytes  = chunk.MaxPayload
-	inboxChunks = 256
-)
+// explainWithin is how long a broken path waits for the control stream to give the
+// real cause.
+const explainWithin = time.Second
 
-// A Stream is one channel's [chunk.Port] to one peer. It exists from when
-// either side needs it, and queues what is sent until gRPC's stream is open.
-type Stream struct {
+// A stream is what a mesh knows of a [transport.Stream]. The mesh's mu guards it.
+type stream struct {
+	*transport.Stream
 	channel *Channel
 	peer    *peer
-	reading bool // a gRPC stream has been opened for it; guarded by the mesh's mu
 
-	receipts wire.Receipts
-	issued   uint64 // tickets; only the user touches it
-	burst    int    // bytes sent since all had left; likewise
-	conn     atomic.Pointer[wire.Conn]
-	ended    atomic.Bool  // nothing more will come, or be read
-	waited   atomic.Int64 // nanoseconds
-
-	outMu   sync.Mutex
-	rpc     messages
-	queue   []*wire.Loan
-	sending bool // some goroutine is in SendMsg
-	closing bool
-	finish  func() // ends our side of the gRPC stream
-
-	inlet wire.Inlet
-	// Counts of payload bytes; only the user touches them.
-	popped, expected uint64
-	reserved         bool // the inlet may hold memory of the user's
-
-	inMu      sync.Mutex
-	room      sync.Cond
-	inbox     []*wire.Incoming
-	head      int
-	held      int  // bytes in the inbox
-	unbounded bool // the peer is leaving, and its window is about to vanish
-	discard   bool
+	opened   bool // its gRPC stream has been begun
+	answered bool // and the acceptor has it
+	// Of the paths beside that one, how many it should have, and which have been begun.
+	wanted uint32
+	begun  [transport.MaxPaths + 1]bool
+	broken error
 }
 
-func newStream(c *Channel, p *peer) *Stream {
-	s := &Stream{channel: c, peer: p}
-	s.receipts.Wake, s.receipts.Muted, s.room.L = c.wake, &c.muted, &s.inMu
-	return s
+// over reports whether the stream has no use for another path. mu is held.
+func (s *stream) over() bool {
+	m := s.channel.mesh
+	_, live := s.peer.streams[s]
+	return !live || !m.up(s.peer) || m.Err() != nil || s.channel.closed() || m.goodbyes[s.peer.rank] != nil
 }
 
-// Peer returns the peer's rank in the world.
-func (s *Stream) Peer() int { return s.peer.rank }
-
-// attach gives s its gRPC stream.
-func (s *Stream) attach(conn *wire.Conn, rpc messages, finish func()) {
-	s.outMu.Lock()
-	s.conn.Store(conn)
-	s.rpc, s.finish, s.sending = rpc, finish, true
-	s.outMu.Unlock()
-	go s.pump()
-}
-
-// Send implements chunk.Port.
-func (s *Stream) Send(h *chunk.Header, pieces [][]byte) uint64 {
-	loan := wire.NewLoan(h, pieces, &s.receipts)
-	if s.Sent(s.issued) {
-		s.burst = 0
-	}
-	roomy := s.burst <= wire.SmallChunks
-	s.issued++
-	s.channel.unsent = true
-	s.burst += loan.Size()
-	if conn := s.conn.Load(); conn != nil && s.burst > wire.SmallChunks {
-		s.channel.mesh.poller.Watch(conn) // it may have to wait for room or for its window
-	}
-
-	s.outMu.Lock()
-	if s.rpc == nil || s.sending || !roomy {
-		s.queue = append(s.queue, loan)
-		if s.rpc != nil && !s.sending {
-			s.sending = true
-			go s.pump()
+// connect sees to it that a stream gets the paths that it wants. Only the side
+// that dialled can open them, so the other asks it to. mu is held.
+func (m *Mesh) connect(s *stream) {
+	p := s.peer
+	m.machine.Need(p.rank)
+	switch l := p.link; {
+	case p.gone:
+		if !s.opened {
+			s.End()
 		}
-		s.outMu.Unlock()
-		return s.issued
-	}
-	// gRPC holds little of this stream's, so SendMsg cannot block.
-	defer s.outMu.Unlock()
-	if !s.closing {
-		s.conn.Load().Expect(loan)
-		s.transmit(loan)
-	}
-	return s.issued
-}
-
-func (s *Stream) transmit(loan *wire.Loan) {
-	_ = s.rpc.SendMsg(loan) // the reader learns why a stream has ended
-	loan.Release()
-}
-
-// pump sends the queue, blocking while gRPC's own is full.
-func (s *Stream) pump() {
-	s.outMu.Lock()
-	defer s.outMu.Unlock()
-	for next := 0; next < len(s.queue); next++ {
-		loan := s.queue[next]
-		s.queue[next] = nil
-		s.conn.Load().Expect(loan)
-		s.outMu.Unlock()
-		s.transmit(loan)
-		s.outMu.Lock()
-	}
-	s.queue, s.sending = s.queue[:0], false
-	s.finishIfDue()
-}
-
-// finishIfDue ends our side once it is closing and quiet. outMu is held.
-func (s *Stream) finishIfDue() {
-	if s.closing && !s.sending && s.finish != nil {
-		s.finish()
-		s.finish = nil
+	case l == nil:
+	case l.client == nil:
+		if !s.opened || s.wanted > 0 && l.paths.faster() {
+			l.post(&pb.Signal{Kind: &pb.Signal_OpenChannel{OpenChannel: &pb.OpenChannel{Channel: s.channel.id, Paths: s.wanted}}})
+		}
+	case !s.opened:
+		s.opened = true
+		m.spawn(func() { l.openData(s) })
+	case s.answered:
+		l.openPaths(s)
 	}
 }
 
-// recall ends all use of the memory that was passed to Send and Expect.
-func (s *Stream) recall() {
-	s.inlet.Recall()
-	s.outMu.Lock()
-	clear(s.queue)
-	s.queue = s.queue[:0]
-	s.outMu.Unlock()
-	if conn := s.conn.Load(); conn != nil && !s.Sent(s.issued) {
-		conn.Recall()
+// streamFor returns the stream that a peer asks for, or fails the epoch. mu is held.
+func (m *Mesh) streamFor(id uint64, p *peer) *stream {
+	if m.channels[id] == nil && len(m.channels) >= maxChannels {
+		m.fail(fault.ErrAborted, p.rank, "%s opened over %d channels to %s", m.Who(p.rank), maxChannels, m.Who(m.cfg.Rank))
+		return nil
+	}
+	return m.channel(id).stream(p)
+}
+
+// openFor does what a link's acceptor asks. mu is held.
+func (m *Mesh) openFor(p *peer, request *pb.OpenChannel) {
+	if s := m.streamFor(request.GetChannel(), p); s != nil {
+		s.wanted = max(s.wanted, min(request.GetPaths(), transport.MaxPaths))
+		m.connect(s)
 	}
 }
 
-// Sent implements chunk.Port.
-func (s *Stream) Sent(ticket uint64) bool { return s.receipts.Count.Load() >= ticket }
-
-// AwaitSent implements chunk.Port.
-func (s *Stream) AwaitSent(ctx context.Context, ticket uint64) error {
+// attach gives a stream a path. closed, which may be nil, is called with mu. mu is held.
+func (m *Mesh) attach(s *stream, number uint32, conn transport.Conn, closed func()) {
 	c := s.channel
-	if !s.Sent(ticket) {
-		c.yield()
-	}
-	if s.Sent(ticket) {
-		return nil
-	}
-	defer c.muted.Store(c.muted.Swap(false))
-	for !s.Sent(ticket) {
-		if err := s.SendErr(ticket); err != nil {
-			return err
+	m.attached[c]++
+	s.Attach(int(number), conn, func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if m.attached[c]--; m.attached[c] == 0 {
+			delete(m.attached, c)
 		}
-		if err := c.await(ctx, s, false); err != nil && !s.Sent(ticket) {
-			return err
+		if closed != nil {
+			closed()
 		}
+	})
+	if m.dropped {
+		c.Drop()
 	}
-	return nil
 }
 
-// SendErr fails the epoch if the peer has gone without taking that chunk.
-func (s *Stream) SendErr(ticket uint64) error {
-	if !s.ended.Load() {
-		return nil
+// openData opens the dialler's end of a data stream.
+func (l *link) openData(s *stream) {
+	m := l.mesh
+	ctx, cancel := context.WithCancel(l.ctx)
+	rpc, err := pb.NewPeerServiceClient(l.client).Data(ctx)
+	if err == nil {
+		_ = rpc.Send(&pb.Chunk{Sequence: s.channel.id}) // Recv gives the reason for any failure
+		_, err = rpc.Recv()
 	}
-	if conn := s.conn.Load(); conn != nil {
-		conn.Settle() // the peer may have been quicker than the receipt
+	if err != nil {
+		cancel()
+		m.update(func() { m.noteBroken(s, explained(err)) })
+		s.End()
+		return
 	}
-	if s.Sent(ticket) {
-		return nil
-	}
-	return s.channel.deserted(s.peer)
+	conn := grpcstream.New(rpc, cancel)
+	go conn.Receive()
+	go func() {
+		if conn.Send() == nil {
+			_ = rpc.CloseSend() // it never fails
+		}
+	}()
+	m.update(func() {
+		s.answered = true
+		m.attach(s, 0, conn, nil)
+		l.openPaths(s)
+	})
 }
 
-// read fills the inbox until the stream ends.
-func (s *Stream) read(rpc messages) error {
-	for {
-		in := wire.NewIncoming(&s.inlet)
-		if err := rpc.RecvMsg(in); err != nil {
-			return err
-		}
-		s.inMu.Lock()
-		if s.discard {
-			in.Free()
+// explained names the cause if the peer finds no link on the connection of a call
+// that we made for a link.
+func explained(err error) error {
+	if status.Code(err) == codes.Unauthenticated {
+		return errProxy
+	}
+	return err
+}
+
+// serveData runs the acceptor's end of a data stream.
+func (l *link) serveData(rpc pb.PeerService_DataServer, channel uint64) (err error) {
+	m := l.mesh
+	conn := grpcstream.New(rpc, func() {}) // Close ends Send, and with it the call
+	m.update(func() {
+		if l.peer == nil || !m.up(l.peer) {
+			err = errLinkClosed
+		} else if s := m.streamFor(channel, l.peer); s == nil {
+			err = status.Error(codes.ResourceExhausted, "too many channels")
+		} else if s.opened {
+			err = status.Error(codes.AlreadyExists, "that channel has a stream already")
 		} else {
-			if s.head > 0 && len(s.inbox) == cap(s.inbox) {
-				s.inbox, s.head = append(s.inbox[:0], s.inbox[s.head:]...), 0
-			}
-			s.inbox, s.held = append(s.inbox, in), s.held+in.Len
-			s.channel.Wake()
+			s.opened, s.answered = true, true
+			m.attach(s, 0, conn, nil)
 		}
-		for s.full() && !s.unbounded && !s.discard {
-			s.room.Wait()
-		}
-		s.inMu.Unlock()
-	}
-}
-
-func (s *Stream) full() bool { return s.held >= inboxBytes || len(s.inbox)-s.head >= inboxChunks }
-
-// Expect implements chunk.Port.
-func (s *Stream) Expect(n int, into []byte) {
-	s.expected = max(s.expected, s.popped)
-	if into != nil {
-		s.inlet.Reserve(s.expected, into)
-		s.reserved = true
-	}
-	s.expected += uint64(n)
-}
-
-// Peek implements chunk.Port.
-func (s *Stream) Peek() *chunk.Chunk {
-	s.inMu.Lock()
-	defer s.inMu.Unlock()
-	if s.head == len(s.inbox) {
-		return nil
-	}
-	return &s.inbox[s.head].Chunk
-}
-
-// Pop implements chunk.Port.
-func (s *Stream) Pop() {
-	s.inMu.Lock()
-	in := s.inbox[s.head]
-	s.inbox[s.head], s.held = nil, s.held-in.Len
-	if s.head++; s.head == len(s.inbox) {
-		s.inbox, s.head = s.inbox[:0], 0
-	}
-	s.room.Signal()
-	s.inMu.Unlock()
-	if s.popped += uint64(in.Len); s.reserved {
-		s.inlet.Release(s.popped)
-		s.reserved = s.popped < s.expected
-	}
-	in.Free()
-	s.channel.progress.Add(1)
-}
-
-// AwaitChunk implements chunk.Port.
-func (s *Stream) AwaitChunk(ctx context.Context) error {
-	if s.fetch() {
-		return nil
-	}
-	if err := s.RecvErr(); err != nil {
+	})
+	if err != nil {
 		return err
 	}
-	return s.channel.await(ctx, s, true)
-}
-
-// Glance implements chunk.Port.
-func (s *Stream) Glance() bool {
-	if s.fetch() {
-		return true
-	}
-	c := s.channel
-	if conn := s.conn.Load(); conn != nil {
-		c.mesh.poller.Glance(conn, c.wake)
-	}
-	return c.woken()
-}
-
-// fetch reports whether there is news, after one try at the socket.
-func (s *Stream) fetch() bool {
-	c := s.channel
-	c.yield()
-	conn := s.conn.Load()
-	return c.woken() || conn != nil && conn.Fetch() && c.woken()
-}
-
-// Exhausted reports whether no chunk is left and none will come.
-func (s *Stream) Exhausted() bool { return s.ended.Load() && s.Peek() == nil }
-
-// RecvErr fails the epoch if the stream is exhausted.
-func (s *Stream) RecvErr() error {
-	if s.Exhausted() {
-		return s.channel.deserted(s.peer)
+	go conn.Receive()
+	_ = rpc.Send(&pb.Chunk{Sequence: channel}) // Receive gives the reason for any failure
+	if conn.Send() != nil {
+		return errLinkClosed
 	}
 	return nil
 }
 
-func (s *Stream) end() {
-	s.ended.Store(true)
-	s.channel.Wake()
+// noteBroken fails the epoch, unless the control stream soon gives a better cause.
+// mu is held.
+func (m *Mesh) noteBroken(s *stream, err error) {
+	if s.broken != nil || s.channel.closed() {
+		return
+	}
+	s.broken = err
+	m.spawn(func() {
+		if !m.until(explainWithin, func() bool { return m.Err() != nil || s.peer.gone }) {
+			m.update(func() { m.failBroken(s) })
+		}
+	})
 }
 
-// drain lets the reader take in all that the peer has sent.
-func (s *Stream) drain() {
-	s.inMu.Lock()
-	defer s.inMu.Unlock()
-	s.unbounded = true
-	s.room.Signal()
+func (m *Mesh) failBroken(s *stream) {
+	rank := s.peer.rank
+	m.fail(fault.ErrPeerLost, rank, "a data stream from %s to %s broke: %v", m.Who(rank), m.Who(m.cfg.Rank), s.broken)
 }
 
-// ignore drops whatever comes from now on.
-func (s *Stream) ignore() {
-	s.inMu.Lock()
-	defer s.inMu.Unlock()
-	s.discard = true
-	s.room.Signal()
+// endStreams is for a peer that has gone. What it sent before may still be on its
+// way on paths of their own, which have one timeout to end by themselves. mu is held.
+func (m *Mesh) endStreams(p *peer) {
+	p.gone = true
+	for s := range p.streams {
+		if !s.opened {
+			s.End()
+		}
+	}
+	m.wakeAll()
+	m.spawn(func() {
+		m.until(m.cfg.Timeout, func() bool { return len(p.streams) == 0 })
+		m.update(func() {
+			for s := range p.streams {
+				s.End()
+			}
+		})
+	})
 }
 
-func (s *Stream) discarding() bool {
-	s.inMu.Lock()
-	defer s.inMu.Unlock()
-	return s.discard
-}
-
-// close tells the peer that no more will come, after all that has been sent.
-func (s *Stream) close() {
-	s.ignore()
-	s.outMu.Lock()
-	defer s.outMu.Unlock()
-	s.closing = true
-	s.finishIfDue()
+// wakeAll has every call look at the mesh again. mu is held.
+func (m *Mesh) wakeAll() {
+	for _, c := range m.channels {
+		c.Wake()
+	}
 }

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/tap"
 
 	rankmeshv1 "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+	"github.com/rankmesh/rankmesh/internal/grpccodec"
 	"github.com/rankmesh/rankmesh/internal/settings"
 )
 
@@ -85,6 +86,7 @@ func (p policy) checkToken(ctx context.Context) error {
 func (g *gate) serverOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
 		grpc.Creds(g.credentials()),
+		grpc.ForceServerCodecV2(grpccodec.Codec{}),
 		grpc.InTapHandle(g.screen),
 		grpc.ChainUnaryInterceptor(meterUnary),
 		grpc.ChainStreamInterceptor(meterStream, watchWelcome),

@@ -49,6 +49,7 @@ type gate struct {
 	policy   policy
 	security credentials.TransportCredentials
 	wrap     func(credentials.TransportCredentials) credentials.TransportCredentials
+	takeLane func(net.Conn, credentials.AuthInfo, func()) (net.Conn, error)
 	refusals *refusals
 
 	mu        sync.Mutex

@@ -1,20 +1,22 @@
 package listener
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"syscall"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
 )
 
 // credentials returns the layers of a connection, from the socket up: admission
-// and TLS, the links' own wrapper, and the meter. The meter is on top because
-// that wrapper may read the socket directly.
+// and TLS, the links' own wrapper, and the meter. Lanes leave before the meter.
 func (g *gate) credentials() credentials.TransportCredentials {
 	var creds credentials.TransportCredentials = admission{g.security, g}
 	if g.wrap != nil {
@@ -92,6 +94,14 @@ func (m metering) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo,
 	c := callerIn(info)
 	if c == nil {
 		return nil, nil, errors.Join(errors.New("the connection's AuthInfo has no Unwrap method"), conn.Close())
+	}
+	if g := c.gate; g.takeLane != nil && c.host.IsValid() && (c.certified || !g.policy.tls) {
+		if conn, err = g.takeLane(conn, info, c.trust); conn == nil {
+			if c.leave(); status.Code(err) == codes.PermissionDenied {
+				c.refused("access", status.Convert(err).Message())
+			}
+			return nil, nil, cmp.Or(err, credentials.ErrConnDispatched)
+		}
 	}
 	if c.trusted.Load() {
 		return conn, info, nil

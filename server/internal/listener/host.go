@@ -45,6 +45,9 @@ type Options struct {
 	// Wrap puts the links' own connection above TLS. Its AuthInfo must have a
 	// method Unwrap that returns the one beneath.
 	Wrap func(credentials.TransportCredentials) credentials.TransportCredentials
+	// TakeLane sees each new connection that may carry a link, and returns what gRPC
+	// should use in its place, or nil. It calls admitted if the caller is no stranger.
+	TakeLane func(conn net.Conn, info credentials.AuthInfo, admitted func()) (net.Conn, error)
 	// Tuning overrides the defaults of the server on Listen and Socket.
 	Tuning []grpc.ServerOption
 	Limits Limits
@@ -106,7 +109,7 @@ func (h *Host) open() error {
 	}
 
 	front := h.newGate(policy{tls: o.TLS != nil, tokenFile: o.TokenFile})
-	front.wrap = o.Wrap
+	front.wrap, front.takeLane = o.Wrap, o.TakeLane
 	if o.TLS != nil {
 		front.security = o.TLS.Server(o.TokenFile != "")
 	}

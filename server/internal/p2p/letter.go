@@ -6,7 +6,7 @@ import (
 
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/server/internal/calllog"
-	"github.com/rankmesh/rankmesh/server/internal/link"
+	"github.com/rankmesh/rankmesh/server/internal/transport"
 )
 
 const (
@@ -33,7 +33,7 @@ func (op *Op) matches(l *letter) bool {
 func (op *Op) wants(source int) bool { return op.Peer == Any || op.Peer == source }
 
 // collect takes what a stream has brought. mu is held, as in all below.
-func (o *Office) collect(s *link.Stream) {
+func (o *Office) collect(s *transport.Stream) {
 	for c := s.Peek(); c != nil && o.mesh.Err() == nil; c = s.Peek() {
 		l := o.arriving[s]
 		if l == nil {

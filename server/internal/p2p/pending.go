@@ -15,8 +15,8 @@ type Pending struct {
 
 // Pending returns the oldest operations that are not done, and how many there are in all.
 func (o *Office) Pending(limit int) (ops []Pending, total int) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
+	o.channel.Lock()
+	defer o.channel.Unlock()
 	for i, op := range o.pending() {
 		ops = append(ops, Pending{i < len(o.sends), op.Peer, op.Tag, op.since})
 	}

@@ -8,7 +8,6 @@ package p2p
 
 import (
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/colls"
@@ -16,6 +15,7 @@ import (
 	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 	"github.com/rankmesh/rankmesh/server/internal/link"
+	"github.com/rankmesh/rankmesh/server/internal/transport"
 )
 
 // Any matches every source or tag.
@@ -33,7 +33,7 @@ type Op struct {
 	Err  error
 
 	call   []byte
-	stream *link.Stream // nil for oneself and for Any
+	stream *transport.Stream // nil for oneself and for Any
 	ticket uint64
 	since  time.Time
 }
@@ -43,31 +43,32 @@ func (op *Op) finish(err error) {
 	close(op.Done)
 }
 
-// An Office serves one communicator's messages. It has a goroutine only while
-// an operation is pending.
+// An Office serves one communicator's messages.
 type Office struct {
 	mesh    *link.Mesh
 	channel *link.Channel
 	self    int
 	members []int
 
-	mu       sync.Mutex
+	// The channel's lock guards the rest.
 	cutter   chunk.Cutter
 	sends    []*Op
 	recvs    []*Op // not yet matched
 	early    []*letter
 	earlyLen int
-	arriving map[*link.Stream]*letter
-	serving  chan struct{} // closed when the goroutine ends; nil if there is none
+	arriving map[*transport.Stream]*letter
+	serving  chan struct{} // closed when no operation is pending; nil if none is
 	closed   error
 }
 
 // New returns the office of the rank self among members.
 func New(mesh *link.Mesh, channel *link.Channel, self int, members []int, chunkBytes int) *Office {
-	return &Office{
+	o := &Office{
 		mesh: mesh, channel: channel, self: self, members: members,
-		cutter: chunk.Cutter{Size: chunkBytes}, arriving: map[*link.Stream]*letter{},
+		cutter: chunk.Cutter{Size: chunkBytes}, arriving: map[*transport.Stream]*letter{},
 	}
+	channel.Serve(o.step)
+	return o
 }
 
 // Send starts a send.
@@ -105,8 +106,8 @@ func (o *Office) Recv(op *Op) {
 func (o *Office) start(op *Op, begin func()) {
 	op.Done, op.since = make(chan struct{}), time.Now()
 	op.call = (&calllog.Descriptor{Type: op.Type.String()}).Append(nil)
-	o.mu.Lock()
-	defer o.mu.Unlock()
+	o.channel.Lock()
+	defer o.channel.Unlock()
 	if err := o.mesh.Err(); err != nil {
 		op.finish(err)
 		return
@@ -121,12 +122,11 @@ func (o *Office) start(op *Op, begin func()) {
 	begin()
 	if o.serving == nil && len(o.pending()) > 0 {
 		o.serving = make(chan struct{})
-		go o.serve()
 	}
 	o.channel.Wake()
 }
 
-// pending returns the operations that are not done. mu is held.
+// pending returns the operations that are not done. The lock is held.
 func (o *Office) pending() []*Op {
 	ops := slices.Concat(o.sends, o.recvs)
 	for _, l := range o.arriving {
@@ -137,40 +137,32 @@ func (o *Office) pending() []*Op {
 	return ops
 }
 
-func (o *Office) serve() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	var streams []*link.Stream
-	for {
-		streams = o.channel.Streams(streams[:0])
-		for _, s := range streams {
-			o.collect(s)
-		}
-		o.review()
-		ops := o.pending()
-		if err := o.mesh.Err(); err != nil {
-			o.channel.Recall()
-			for _, op := range ops {
-				op.finish(err)
-			}
-			ops, o.sends, o.recvs = nil, nil, nil
-			clear(o.arriving)
-		}
-		if len(ops) == 0 {
-			o.channel.Rest()
-			close(o.serving)
-			o.serving = nil
-			return
-		}
-		awaited := ops[0].stream
-		o.mu.Unlock()
-		o.channel.Sleep(awaited)
-		o.mu.Lock()
+func (o *Office) step() (awaited *transport.Stream) {
+	for _, s := range o.channel.Streams() {
+		o.collect(s)
 	}
+	o.review()
+	ops := o.pending()
+	if err := o.mesh.Err(); err != nil {
+		o.channel.Recall()
+		for _, op := range ops {
+			op.finish(err)
+		}
+		ops, o.sends, o.recvs = nil, nil, nil
+		clear(o.arriving)
+	}
+	if len(ops) > 0 {
+		return ops[0].stream
+	}
+	if o.serving != nil {
+		close(o.serving)
+		o.serving = nil
+	}
+	return nil
 }
 
 // review finishes the sends that have left, and fails the epoch if an
-// operation needs a rank that has gone. mu is held.
+// operation needs a rank that has gone. The lock is held.
 func (o *Office) review() {
 	o.sends = slices.DeleteFunc(o.sends, func(op *Op) bool {
 		if op.stream.SendErr(op.ticket) != nil || !op.stream.Sent(op.ticket) {
@@ -181,7 +173,7 @@ func (o *Office) review() {
 	})
 	for s, l := range o.arriving {
 		if l.op != nil {
-			_ = s.RecvErr() // serve reads the mesh's error
+			_ = s.RecvErr() // step reads the mesh's error
 		}
 	}
 	for _, op := range o.recvs {
@@ -197,14 +189,14 @@ func (o *Office) deserted() bool {
 	if len(o.members) == 1 || slices.ContainsFunc(o.members, func(r int) bool { return r != o.self && !o.mesh.Left(r) }) {
 		return false
 	}
-	return !slices.ContainsFunc(o.channel.Streams(nil), func(s *link.Stream) bool { return !s.Exhausted() })
+	return !slices.ContainsFunc(o.channel.Streams(), func(s *transport.Stream) bool { return !s.Exhausted() })
 }
 
 // Close refuses new operations and ends the unmatched receives, both with the
 // given error. The channel that it returns is closed once the rest are done.
 func (o *Office) Close(reason error) <-chan struct{} {
-	o.mu.Lock()
-	defer o.mu.Unlock()
+	o.channel.Lock()
+	defer o.channel.Unlock()
 	o.closed = reason
 	for _, op := range o.recvs {
 		op.finish(reason)

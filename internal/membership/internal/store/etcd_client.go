@@ -20,6 +20,8 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/rankmesh/rankmesh/internal/grpccodec"
 )
 
 // Access says how to reach etcd.
@@ -69,6 +71,7 @@ func (c *client) dial() (*clientv3.Client, error) {
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
 			MinConnectTimeout: 5 * time.Second,
 		}),
+		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(grpccodec.Codec{})),
 	}
 	if c.access.Credentials != nil {
 		options = append(options, grpc.WithTransportCredentials(c.access.Credentials))

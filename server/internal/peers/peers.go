@@ -1,0 +1,220 @@
+// Package peers decides what one rank does about the others in one epoch: whom it
+// dials, whom it gives up on, and when it may leave. It does no I/O and has no clock.
+// Package link feeds a [Machine] events, and carries out its [Action]s.
+//
+// It keeps three things true:
+//
+//   - A rank that stays has a link to the nearest rank on each side that has not
+//     left. So every rank is watched, and news that each rank passes on reaches all.
+//   - A rank that leaves says goodbye on all its links, and hangs up only once they
+//     have acknowledged it. A rank that stays acknowledges only after it has closed
+//     the ring over the gap. So a death is always seen by someone who can tell of it.
+//   - The first failure ends the epoch, and is passed on over every link.
+package peers
+
+import (
+	"fmt"
+	"time"
+
+	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
+)
+
+// A State is how far the link to a peer has come.
+type State uint8
+
+// A peer goes from Idle through Dialling, or straight, to Up. The other states are
+// final, and differ in what they say about it.
+const (
+	Idle     State = iota // neither side has needed the other
+	Dialling              // until a link is up, whoever makes it
+	Up
+	Closed // it has hung up after its goodbye, or after hearing of the failure
+	Absent // it has gone without a goodbye that reached us, but may have said one
+	Lost   // this rank has found it dead
+)
+
+func (s State) String() string {
+	return [...]string{"idle", "dialling", "up", "closed", "absent", "lost"}[s]
+}
+
+// A Leaving is how far a peer's goodbye has come.
+type Leaving uint8
+
+// The stages of a goodbye.
+const (
+	Staying      Leaving = iota
+	SaidGoodbye          // we have heard it, from the peer or from another
+	Drained              // all that the peer sent is here, and has been compared
+	Acknowledged         // and we have told it so
+)
+
+// A Peer is what a rank knows of another.
+type Peer struct {
+	State   State
+	Leaving Leaving
+	// Why says how a peer that is Absent or Lost was found to be so.
+	Why string
+
+	reforming bool // its goodbye was for Reform, so it waits for no acknowledgement
+	// bound is set once the peer cannot hang up in good order without a goodbye on
+	// this link. A link that is only just up may be one that the peer has given up on.
+	bound    bool
+	informed bool // it knows that the epoch has failed, so it needs no abort
+	ackedUs  bool
+	dialErr  string        // of the latest attempt
+	silent   time.Duration // while this rank was listening
+}
+
+// An Action is something to do about a peer: send it a signal or, if that is nil,
+// dial it until it is no longer Dialling.
+type Action struct {
+	Rank   int
+	Signal *pb.Signal
+}
+
+// Config describes the epoch.
+type Config struct {
+	Rank, Size int
+	// Timeout is how long a peer may be silent.
+	Timeout time.Duration
+	// Describe names a rank and its address, for the cause of a failure.
+	Describe func(rank int) string
+}
+
+// A Machine is one rank's view of its peers.
+type Machine struct {
+	cfg     Config
+	peers   []Peer
+	goodbye *pb.Goodbye // our own
+	abort   *pb.Abort
+	closed  bool // no more links are made
+	actions []Action
+}
+
+// New returns the machine of a rank that has just entered the epoch.
+func New(cfg Config) *Machine {
+	m := &Machine{cfg: cfg, peers: make([]Peer, cfg.Size)}
+	m.Need(m.neighbour(+1)) // the other neighbour dials us
+	return m
+}
+
+// Actions returns what has become due since the last call.
+func (m *Machine) Actions() []Action {
+	actions := m.actions
+	m.actions = nil
+	return actions
+}
+
+// Peer returns what is known of a rank.
+func (m *Machine) Peer(rank int) Peer { return m.peers[rank] }
+
+// Left reports whether a rank has said goodbye, or is otherwise known to be gone.
+func (m *Machine) Left(rank int) bool {
+	p := &m.peers[rank]
+	return p.Leaving != Staying || p.State > Up
+}
+
+// Failure returns why the epoch has failed, or nil.
+func (m *Machine) Failure() *pb.Abort { return m.abort }
+
+// Goodbye returns our own goodbye, or nil.
+func (m *Machine) Goodbye() *pb.Goodbye { return m.goodbye }
+
+func (m *Machine) neighbour(step int) int {
+	return (m.cfg.Rank + step + m.cfg.Size) % m.cfg.Size
+}
+
+func (m *Machine) send(rank int, s *pb.Signal) { m.actions = append(m.actions, Action{rank, s}) }
+
+func (m *Machine) flood(s *pb.Signal) {
+	for rank := range m.peers {
+		if m.peers[rank].State == Up {
+			m.send(rank, s)
+		}
+	}
+}
+
+// Need starts dialling a rank, unless there is or has been a link.
+func (m *Machine) Need(rank int) {
+	if p := &m.peers[rank]; p.State == Idle && rank != m.cfg.Rank && !m.closed {
+		p.State, p.silent = Dialling, 0
+		m.send(rank, nil)
+	}
+}
+
+// Fail ends the epoch, unless it has failed already.
+func (m *Machine) Fail(a *pb.Abort) {
+	if m.abort == nil && !m.closed {
+		m.abort = a
+		m.flood(&pb.Signal{Kind: &pb.Signal_Abort{Abort: a}})
+	}
+}
+
+// Aborted takes a peer's news of a failure.
+func (m *Machine) Aborted(from int, a *pb.Abort) {
+	m.peers[from].informed = true
+	m.Fail(a)
+}
+
+// Lose ends the epoch because a peer is dead.
+func (m *Machine) Lose(rank int, why string) {
+	m.Fail(&pb.Abort{ // first, so that a peer that is only frozen finds it on waking
+		Cause: pb.Abort_CAUSE_PEER_LOST, Rank: int32(rank),
+		Detail: fmt.Sprintf("%s %s, as seen by rank %d", m.cfg.Describe(rank), why, m.cfg.Rank),
+	})
+	m.peers[rank].State, m.peers[rank].Why = Lost, why
+}
+
+// Heard notes a sign of life from a peer.
+func (m *Machine) Heard(rank int) { m.peers[rank].silent = 0 }
+
+// Tick says that this rank has listened for so long. It loses the peers that have
+// been silent for too long, and mends the ring.
+func (m *Machine) Tick(elapsed time.Duration) {
+	for rank := range m.peers {
+		p := &m.peers[rank]
+		if p.State != Up && (p.State != Dialling || m.abort != nil) {
+			continue
+		}
+		switch p.silent += elapsed; {
+		case p.silent < m.cfg.Timeout:
+		case p.State == Up:
+			m.Lose(rank, fmt.Sprintf("has been silent for %v", m.cfg.Timeout))
+		case p.Leaving != Staying:
+			p.State = Closed
+		case p.dialErr != "":
+			m.Lose(rank, fmt.Sprintf("could not be reached for %v (%s)", m.cfg.Timeout, p.dialErr))
+		default:
+			m.Lose(rank, fmt.Sprintf("has not answered a new connection for %v", m.cfg.Timeout))
+		}
+	}
+	m.mendRing()
+	m.acknowledge()
+}
+
+// Paused says that this rank was not running for a while, so that no silence
+// until now is the peers' fault.
+func (m *Machine) Paused() {
+	for rank := range m.peers {
+		m.peers[rank].silent = 0
+	}
+}
+
+// mendRing needs the nearest rank on each side that has not left, and reports
+// whether both are linked.
+func (m *Machine) mendRing() (whole bool) {
+	if m.goodbye != nil || m.abort != nil {
+		return true
+	}
+	whole = true
+	for _, step := range [...]int{-1, +1} {
+		for distance := 1; distance < m.cfg.Size; distance++ {
+			if rank := m.neighbour(step * distance); !m.Left(rank) {
+				m.Need(rank)
+				whole = whole && m.peers[rank].State == Up
+				break
+			}
+		}
+	}
+	return whole
+}

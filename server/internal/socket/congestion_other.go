@@ -1,0 +1,10 @@
+//go:build !linux
+
+package socket
+
+import "errors"
+
+func setCongestion(uintptr, string) error { return errors.ErrUnsupported }
+
+// CheckCongestion returns why this process cannot use a congestion control.
+func CheckCongestion(string) error { return errors.New("only Linux lets a process choose") }

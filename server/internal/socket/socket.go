@@ -1,0 +1,116 @@
+// Package socket is the bottom of a rank's connections, below TLS. It counts
+// their bytes, sets their congestion control, and can hand one to a lane.
+package socket
+
+import (
+	"context"
+	"net"
+	"sync/atomic"
+	"syscall"
+
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/peer"
+
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
+)
+
+// Settings are a rank's choices for all its connections.
+type Settings struct {
+	// Congestion names a TCP congestion control, or is empty for the default.
+	Congestion string
+	Power      *outage.Switch
+}
+
+// A Conn is a connection that counts its bytes.
+type Conn struct {
+	net.Conn
+	Sent, Received atomic.Uint64
+
+	power  *outage.Switch
+	polled *Polled // once set, TLS reads and writes through it
+}
+
+func newConn(raw net.Conn, settings Settings) *Conn {
+	if tcp, ok := raw.(*net.TCPConn); ok {
+		if fd, err := syscall.Conn(tcp).SyscallConn(); err == nil {
+			_ = fd.Control(func(fd uintptr) { _ = setCongestion(fd, settings.Congestion) }) // CheckCongestion has tried it
+		}
+	}
+	settings.Power.OnKill(func() { _ = raw.Close() })
+	return &Conn{Conn: raw, power: settings.Power}
+}
+
+func (c *Conn) Read(p []byte) (int, error) {
+	if c.polled != nil {
+		return c.polled.readCiphertext(p)
+	}
+	n, err := c.Conn.Read(p)
+	if !c.power.Wait() {
+		return 0, net.ErrClosed
+	}
+	c.Received.Add(uint64(n))
+	return n, err
+}
+
+func (c *Conn) Write(p []byte) (int, error) {
+	if c.polled != nil {
+		return c.polled.writeCiphertext(p)
+	}
+	if !c.power.Wait() {
+		return 0, net.ErrClosed
+	}
+	n, err := c.Conn.Write(p)
+	c.Sent.Add(uint64(n))
+	return n, err
+}
+
+// Credentials puts a [Conn] below every connection that inner secures.
+func Credentials(inner credentials.TransportCredentials, settings Settings) credentials.TransportCredentials {
+	return wrapped{inner, settings}
+}
+
+type wrapped struct {
+	credentials.TransportCredentials
+	settings Settings
+}
+
+func (w wrapped) ClientHandshake(ctx context.Context, authority string, raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	c := newConn(raw, w.settings)
+	secured, info, err := w.TransportCredentials.ClientHandshake(ctx, authority, c)
+	return secured, authInfo{info, c}, err
+}
+
+func (w wrapped) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	c := newConn(raw, w.settings)
+	secured, info, err := w.TransportCredentials.ServerHandshake(c)
+	return secured, authInfo{info, c}, err
+}
+
+func (w wrapped) Clone() credentials.TransportCredentials {
+	return wrapped{w.TransportCredentials.Clone(), w.settings}
+}
+
+// authInfo carries a Conn to the streams that run on it.
+type authInfo struct {
+	credentials.AuthInfo
+	conn *Conn
+}
+
+// Unwrap returns what the inner credentials learnt of the peer.
+func (a authInfo) Unwrap() credentials.AuthInfo { return a.AuthInfo }
+
+// In returns the Conn of a handshake's result, or nil.
+func In(info credentials.AuthInfo) *Conn {
+	if a, ok := info.(authInfo); ok {
+		return a.conn
+	}
+	return nil
+}
+
+// Of returns the Conn of the gRPC stream with that context, or nil.
+func Of(ctx context.Context) *Conn {
+	if p, ok := peer.FromContext(ctx); ok {
+		return In(p.AuthInfo)
+	}
+	return nil
+}

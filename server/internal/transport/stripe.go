@@ -1,0 +1,120 @@
+package transport
+
+import (
+	"time"
+
+	"github.com/rankmesh/rankmesh/internal/rawsock"
+)
+
+// Clouds cap each connection far below the machine. A stream whose chunks queue for
+// the network therefore tries cutting them over all its paths, and keeps that up
+// only if it is clearly faster: over one wire it costs system calls and gains nothing.
+const (
+	minStripe  = 32 << 10
+	minStriped = 4 * minStripe
+
+	// A rate is measured over at least so much, to outlast a shaper's burst.
+	sampleBytes = 2 << 20
+	sampleTime  = 20 * time.Millisecond
+	// So many chunks of a sample must find others still queued.
+	minBacklogs = 2
+	// minGain is how much faster striping must be.
+	minGain = 1.5
+	// A trial that fails is made again after so many samples, and then ever more rarely.
+	firstRetry = 64
+)
+
+// A Measured is a Conn that runs over TCP.
+type Measured interface{ Delivery() rawsock.Delivery }
+
+type striping uint8
+
+const (
+	single  striping = iota // on one path, and measuring it
+	opening                 // until there are more paths
+	trying                  // on all paths, and measuring them
+	striped
+)
+
+// A striper decides whether to stripe. It does no I/O.
+type striper struct {
+	state    striping
+	begun    []rawsock.Delivery // each path's, when the sample began
+	backlogs int
+	rate     float64 // of one path, in bytes per second
+	pause    int     // samples until the next trial
+	retry    int
+}
+
+// observe takes the state of the paths, from path 1 on, before a large chunk.
+func (t *striper) observe(paths []rawsock.Delivery) {
+	if t.state == opening {
+		if len(paths) > 1 {
+			t.state, t.begun = trying, t.begun[:0]
+		}
+		return
+	}
+	if len(t.begun) != len(paths) {
+		t.begun, t.backlogs = append(t.begun[:0], paths...), 0
+		return
+	}
+	if paths[0].Backlog {
+		t.backlogs++
+	}
+	var acked uint64
+	var busy time.Duration
+	for i, p := range paths {
+		acked, busy = acked+p.Acked-t.begun[i].Acked, max(busy, p.Busy-t.begun[i].Busy)
+	}
+	if acked < sampleBytes || busy < sampleTime {
+		return
+	}
+	rate := float64(acked) / busy.Seconds()
+	switch {
+	case t.state == trying && rate >= minGain*t.rate:
+		t.state = striped
+	case t.state == trying:
+		t.retry = max(firstRetry, 4*t.retry)
+		t.state, t.pause = single, t.retry
+	case t.pause > 0:
+		t.pause--
+	case t.backlogs >= minBacklogs:
+		t.state, t.rate = opening, rate
+	}
+	t.begun, t.backlogs = append(t.begun[:0], paths...), 0
+}
+
+// stripe sends a large chunk, in parts over several paths if that pays.
+func (s *Stream) stripe(out *Outgoing) {
+	var numbers [MaxPaths]uint32
+	var deliveries [MaxPaths]rawsock.Delivery
+	t, count := &s.striper, 0
+	for number, p := range s.paths {
+		if m, ok := p.conn.(Measured); ok && (number == 1 || number > 1 && count > 0 && t.state != single) {
+			if numbers[count] = uint32(number); t.state != striped {
+				deliveries[count] = m.Delivery()
+			}
+			count++
+		}
+	}
+	if before := t.state; before != striped && count > 0 {
+		if t.observe(deliveries[:count]); before == single && t.state == opening {
+			s.channel.owner.Widen(s.peer, MaxPaths)
+		}
+	}
+	if count = min(count, out.Left/minStripe); t.state < trying || count < 2 {
+		s.enqueue(s.writing, out, out.Left)
+	} else {
+		each := (out.Left/count + 63) &^ 63 // whole elements, and cache lines
+		for i, number := range numbers[:count] {
+			n := each
+			if i == count-1 {
+				n = out.Left
+			}
+			out.NextPath = numbers[(i+1)%count]
+			s.enqueue(s.paths[number], out, n)
+		}
+	}
+	out.current, out.later = nil, nil
+	s.channel.flush()
+}

@@ -63,7 +63,7 @@ func (i inspector) status() *pb.GetStatusResponse {
 	r, s := i.rank, i.rank.status()
 	reply := &pb.GetStatusResponse{
 		Job: r.cfg.Job, Name: utf8Text(r.cfg.Name), State: s.phase, Failure: errorText(s.failure),
-		Epochs: r.epochs.Load(), Failures: r.failures.Load(), Progress: progressView(r.recorder.Progress()), Driver: r.driver.Load(),
+		Epochs: r.epochs.Load(), Failures: r.failures.Load(), Progress: r.progressView(&s), Driver: r.driver.Load(),
 	}
 	e := s.epoch
 	if e == nil {

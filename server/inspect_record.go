@@ -67,8 +67,12 @@ func eventView(e *recorder.Timed, now time.Time) *pb.EventView {
 	return view
 }
 
-func progressView(p recorder.Progress) *pb.ProgressView {
-	view := &pb.ProgressView{CheckpointFailures: p.CheckpointFailures, Finished: p.Finished, Computing: durationpb.New(p.Computing)}
+func (r *localRank) progressView(s *rankStatus) *pb.ProgressView {
+	p := r.recorder.Progress()
+	view := &pb.ProgressView{
+		CheckpointFailures: p.CheckpointFailures, Finished: p.Finished || s.phase == phaseFinished,
+		Computing: durationpb.New(p.Computing), Pause: durationpb.New(p.Pause),
+	}
 	if p.Stepping {
 		view.Steps = new(p.Steps)
 	}

@@ -26,6 +26,8 @@ type Progress struct {
 	Finished           bool
 	// Computing is all the time that the rank has spent outside calls.
 	Computing time.Duration
+	// Pause is the time since a call last began or ended.
+	Pause time.Duration
 }
 
 type progress struct {
@@ -56,5 +58,6 @@ func (r *Recorder) Progress() Progress {
 	r.advance(now)
 	p := r.status.Progress
 	p.CheckpointAge, p.Computing = max(now-r.status.checkpointAt, 0), r.totals.At-r.totals.InCalls
+	p.Pause = r.totals.At - r.lastChange
 	return p
 }

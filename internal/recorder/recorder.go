@@ -84,7 +84,8 @@ type Recorder struct {
 	// pending when a collective begins is not what the rank is blocked on, such as
 	// a receive that was posted long before it is due, so it stops counting.
 	collectives, messages int
-	lastCollective        uint64 // its event's number
+	lastCollective        uint64        // its event's number
+	lastChange            time.Duration // when a call last began or ended
 }
 
 // New returns an empty recorder.
@@ -106,6 +107,7 @@ func (r *Recorder) Begin(e *Event, label string, now time.Time) Ticket {
 	r.mu.Lock()
 	t := Ticket{r.count, begin, e.Kind}
 	r.advance(begin)
+	r.lastChange = r.totals.At
 	slot := r.next()
 	slot.Event, slot.begin, slot.elapsed = *e, begin, -1
 	slot.labelLen = uint8(copy(slot.label[:], label))
@@ -126,6 +128,7 @@ func (r *Recorder) Begin(e *Event, label string, now time.Time) Ticket {
 func (r *Recorder) End(t Ticket, elapsed time.Duration, peer int, failed bool) {
 	r.mu.Lock()
 	r.advance(t.begin + elapsed)
+	r.lastChange = r.totals.At
 	r.samples.ended++
 	if t.kind != Message {
 		r.collectives--

@@ -1,6 +1,7 @@
 package recorder
 
 import (
+	"math"
 	"strings"
 	"sync"
 	"testing"
@@ -124,12 +125,53 @@ func TestProgress(t *testing.T) {
 		r.Add(Event{Kind: Finish, Number: 7}, 0)
 		want := Progress{
 			Steps: 7, Stepping: true, CheckpointSteps: 6, CheckpointAge: time.Second, Checkpointed: true,
-			CheckpointFailures: 1, Finished: true, Computing: 2 * time.Second,
+			CheckpointFailures: 1, Finished: true, Computing: 2 * time.Second, Pause: 2 * time.Second,
 		}
 		if got := r.Progress(); got != want {
 			t.Errorf("got %+v", got)
 		}
 	})
+}
+
+func TestComputingShare(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := New()
+		go r.Run(t.Context())
+		call(r, Event{Kind: Collective}, "", time.Minute)
+		if _, known := r.ComputingShare(); known {
+			t.Error("the wait for the others to start was counted")
+		}
+		for _, c := range []struct {
+			steps           int
+			compute, inCall time.Duration
+			want            float64
+		}{
+			{100, 30 * ms, 10 * ms, 0.75},
+			{5000, 10 * ms, 30 * ms, 0.25},
+			{2, time.Hour, 10 * time.Second, 2.0 / 3},
+			{1, time.Second, time.Hour, 0},
+		} {
+			for range c.steps {
+				time.Sleep(c.compute)
+				call(r, Event{Kind: Collective}, "", c.inCall)
+			}
+			if got, known := r.ComputingShare(); !known || math.Abs(got-c.want) > 0.01 {
+				t.Errorf("%+v: got %v, %t", c, got, known)
+			}
+		}
+	})
+}
+
+func TestLateness(t *testing.T) {
+	for _, c := range []struct {
+		own   float64
+		peers []float64
+		want  float64
+	}{{1, []float64{0.25, 0.5}, 0.5}, {1, []float64{0.25}, 0.75}, {0.25, []float64{1, 0.25}, 0}, {0.5, []float64{0, 0.5, 0.5}, 0}, {1, nil, 0}} {
+		if got := Lateness(c.own, c.peers); got != c.want {
+			t.Errorf("%+v: got %v", c, got)
+		}
+	}
 }
 
 func timedCall(r *Recorder) {

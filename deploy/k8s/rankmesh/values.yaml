@@ -191,6 +191,7 @@ alerts:
   enabled: false
   labels: {}
   stallSeconds: 600 # without a step, in one call, or with ranks missing
+  latenessPercent: 20 # of the time that the others wait for one rank
   checkpointAgeSeconds: 3600
   certificateSeconds: 604800 # before a certificate's end
 dashboard:

@@ -101,9 +101,11 @@ func (j *job) inspect(rank int) {
 	}
 }
 
-// checkDashboard checks that a rank exports every metric that the dashboard draws. Some await a heartbeat.
+// checkDashboard checks that a rank exports the metrics that the dashboard draws, but for
+// those that need a program that is taking steps. Some await a heartbeat.
 func (j *job) checkDashboard() {
 	drawn := regexp.MustCompile(`rankmesh_\w+`).FindAllString(read(j.t, chart+"/dashboards/rankmesh.json"), -1)
+	drawn = slices.DeleteFunc(drawn, regexp.MustCompile(`_step$|checkpoint_age|lateness`).MatchString)
 	j.await("the dashboard's metrics", func() error {
 		metrics := j.metrics(2)
 		for _, name := range drawn {

@@ -527,10 +527,15 @@ type ProgressView struct {
 	CheckpointSteps    *int64               `protobuf:"varint,2,opt,name=checkpoint_steps,json=checkpointSteps,proto3,oneof" json:"checkpoint_steps,omitempty"`
 	CheckpointAge      *durationpb.Duration `protobuf:"bytes,3,opt,name=checkpoint_age,json=checkpointAge,proto3" json:"checkpoint_age,omitempty"`
 	CheckpointFailures uint64               `protobuf:"varint,4,opt,name=checkpoint_failures,json=checkpointFailures,proto3" json:"checkpoint_failures,omitempty"`
-	// This rank has recorded that the run is complete.
+	// This rank knows that the run is complete.
 	Finished bool `protobuf:"varint,5,opt,name=finished,proto3" json:"finished,omitempty"`
 	// All the time that this process has spent outside calls.
-	Computing     *durationpb.Duration `protobuf:"bytes,6,opt,name=computing,proto3" json:"computing,omitempty"`
+	Computing *durationpb.Duration `protobuf:"bytes,6,opt,name=computing,proto3" json:"computing,omitempty"`
+	// The time since one of its calls last began or ended.
+	Pause *durationpb.Duration `protobuf:"bytes,7,opt,name=pause,proto3" json:"pause,omitempty"`
+	// The share of the last 30 s for which it computed while the median of it and
+	// the ranks that it has links to did not.
+	Lateness      *float64 `protobuf:"fixed64,8,opt,name=lateness,proto3,oneof" json:"lateness,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -605,6 +610,20 @@ func (x *ProgressView) GetComputing() *durationpb.Duration {
 		return x.Computing
 	}
 	return nil
+}
+
+func (x *ProgressView) GetPause() *durationpb.Duration {
+	if x != nil {
+		return x.Pause
+	}
+	return nil
+}
+
+func (x *ProgressView) GetLateness() float64 {
+	if x != nil && x.Lateness != nil {
+		return *x.Lateness
+	}
+	return 0
 }
 
 // A DriverView says how a served rank's driver reaches it.
@@ -1628,16 +1647,19 @@ const file_rankmesh_v1_inspect_proto_rawDesc = "" +
 	"\bfailures\x18\f \x01(\x04R\bfailures\x12/\n" +
 	"\x06driver\x18\r \x01(\v2\x17.rankmesh.v1.DriverViewR\x06driver\x125\n" +
 	"\bprogress\x18\x1e \x01(\v2\x19.rankmesh.v1.ProgressViewR\bprogressB\a\n" +
-	"\x05_rank\"\xc0\x02\n" +
+	"\x05_rank\"\x9f\x03\n" +
 	"\fProgressView\x12\x19\n" +
 	"\x05steps\x18\x01 \x01(\x03H\x00R\x05steps\x88\x01\x01\x12.\n" +
 	"\x10checkpoint_steps\x18\x02 \x01(\x03H\x01R\x0fcheckpointSteps\x88\x01\x01\x12@\n" +
 	"\x0echeckpoint_age\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\rcheckpointAge\x12/\n" +
 	"\x13checkpoint_failures\x18\x04 \x01(\x04R\x12checkpointFailures\x12\x1a\n" +
 	"\bfinished\x18\x05 \x01(\bR\bfinished\x127\n" +
-	"\tcomputing\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\tcomputingB\b\n" +
+	"\tcomputing\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\tcomputing\x12/\n" +
+	"\x05pause\x18\a \x01(\v2\x19.google.protobuf.DurationR\x05pause\x12\x1f\n" +
+	"\blateness\x18\b \x01(\x01H\x02R\blateness\x88\x01\x01B\b\n" +
 	"\x06_stepsB\x13\n" +
-	"\x11_checkpoint_steps\"T\n" +
+	"\x11_checkpoint_stepsB\v\n" +
+	"\t_lateness\"T\n" +
 	"\n" +
 	"DriverView\x12\x1c\n" +
 	"\ttransport\x18\x01 \x01(\tR\ttransport\x12(\n" +
@@ -1799,34 +1821,35 @@ var file_rankmesh_v1_inspect_proto_depIdxs = []int32{
 	6,  // 6: rankmesh.v1.GetStatusResponse.progress:type_name -> rankmesh.v1.ProgressView
 	18, // 7: rankmesh.v1.ProgressView.checkpoint_age:type_name -> google.protobuf.Duration
 	18, // 8: rankmesh.v1.ProgressView.computing:type_name -> google.protobuf.Duration
-	18, // 9: rankmesh.v1.CallView.elapsed:type_name -> google.protobuf.Duration
-	18, // 10: rankmesh.v1.LinkView.round_trip:type_name -> google.protobuf.Duration
-	18, // 11: rankmesh.v1.LinkView.waited:type_name -> google.protobuf.Duration
-	19, // 12: rankmesh.v1.GetRecordResponse.time:type_name -> google.protobuf.Timestamp
-	12, // 13: rankmesh.v1.GetRecordResponse.events:type_name -> rankmesh.v1.EventView
-	13, // 14: rankmesh.v1.GetRecordResponse.samples:type_name -> rankmesh.v1.SampleView
-	14, // 15: rankmesh.v1.GetRecordResponse.flows:type_name -> rankmesh.v1.FlowView
-	18, // 16: rankmesh.v1.GetRecordResponse.flow_window:type_name -> google.protobuf.Duration
-	18, // 17: rankmesh.v1.GetRecordResponse.backlogged:type_name -> google.protobuf.Duration
-	19, // 18: rankmesh.v1.EventView.begin:type_name -> google.protobuf.Timestamp
-	18, // 19: rankmesh.v1.EventView.elapsed:type_name -> google.protobuf.Duration
-	18, // 20: rankmesh.v1.SampleView.age:type_name -> google.protobuf.Duration
-	18, // 21: rankmesh.v1.SampleView.in_calls:type_name -> google.protobuf.Duration
-	18, // 22: rankmesh.v1.FlowView.backlogged:type_name -> google.protobuf.Duration
-	17, // 23: rankmesh.v1.ListAlgorithmsResponse.algorithms:type_name -> rankmesh.v1.AlgorithmView
-	0,  // 24: rankmesh.v1.InspectService.GetTopology:input_type -> rankmesh.v1.GetTopologyRequest
-	4,  // 25: rankmesh.v1.InspectService.GetStatus:input_type -> rankmesh.v1.GetStatusRequest
-	10, // 26: rankmesh.v1.InspectService.GetRecord:input_type -> rankmesh.v1.GetRecordRequest
-	15, // 27: rankmesh.v1.InspectService.ListAlgorithms:input_type -> rankmesh.v1.ListAlgorithmsRequest
-	1,  // 28: rankmesh.v1.InspectService.GetTopology:output_type -> rankmesh.v1.GetTopologyResponse
-	5,  // 29: rankmesh.v1.InspectService.GetStatus:output_type -> rankmesh.v1.GetStatusResponse
-	11, // 30: rankmesh.v1.InspectService.GetRecord:output_type -> rankmesh.v1.GetRecordResponse
-	16, // 31: rankmesh.v1.InspectService.ListAlgorithms:output_type -> rankmesh.v1.ListAlgorithmsResponse
-	28, // [28:32] is the sub-list for method output_type
-	24, // [24:28] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	18, // 9: rankmesh.v1.ProgressView.pause:type_name -> google.protobuf.Duration
+	18, // 10: rankmesh.v1.CallView.elapsed:type_name -> google.protobuf.Duration
+	18, // 11: rankmesh.v1.LinkView.round_trip:type_name -> google.protobuf.Duration
+	18, // 12: rankmesh.v1.LinkView.waited:type_name -> google.protobuf.Duration
+	19, // 13: rankmesh.v1.GetRecordResponse.time:type_name -> google.protobuf.Timestamp
+	12, // 14: rankmesh.v1.GetRecordResponse.events:type_name -> rankmesh.v1.EventView
+	13, // 15: rankmesh.v1.GetRecordResponse.samples:type_name -> rankmesh.v1.SampleView
+	14, // 16: rankmesh.v1.GetRecordResponse.flows:type_name -> rankmesh.v1.FlowView
+	18, // 17: rankmesh.v1.GetRecordResponse.flow_window:type_name -> google.protobuf.Duration
+	18, // 18: rankmesh.v1.GetRecordResponse.backlogged:type_name -> google.protobuf.Duration
+	19, // 19: rankmesh.v1.EventView.begin:type_name -> google.protobuf.Timestamp
+	18, // 20: rankmesh.v1.EventView.elapsed:type_name -> google.protobuf.Duration
+	18, // 21: rankmesh.v1.SampleView.age:type_name -> google.protobuf.Duration
+	18, // 22: rankmesh.v1.SampleView.in_calls:type_name -> google.protobuf.Duration
+	18, // 23: rankmesh.v1.FlowView.backlogged:type_name -> google.protobuf.Duration
+	17, // 24: rankmesh.v1.ListAlgorithmsResponse.algorithms:type_name -> rankmesh.v1.AlgorithmView
+	0,  // 25: rankmesh.v1.InspectService.GetTopology:input_type -> rankmesh.v1.GetTopologyRequest
+	4,  // 26: rankmesh.v1.InspectService.GetStatus:input_type -> rankmesh.v1.GetStatusRequest
+	10, // 27: rankmesh.v1.InspectService.GetRecord:input_type -> rankmesh.v1.GetRecordRequest
+	15, // 28: rankmesh.v1.InspectService.ListAlgorithms:input_type -> rankmesh.v1.ListAlgorithmsRequest
+	1,  // 29: rankmesh.v1.InspectService.GetTopology:output_type -> rankmesh.v1.GetTopologyResponse
+	5,  // 30: rankmesh.v1.InspectService.GetStatus:output_type -> rankmesh.v1.GetStatusResponse
+	11, // 31: rankmesh.v1.InspectService.GetRecord:output_type -> rankmesh.v1.GetRecordResponse
+	16, // 32: rankmesh.v1.InspectService.ListAlgorithms:output_type -> rankmesh.v1.ListAlgorithmsResponse
+	29, // [29:33] is the sub-list for method output_type
+	25, // [25:29] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_rankmesh_v1_inspect_proto_init() }

@@ -25,8 +25,9 @@ var (
 	checkpointStep     = desc("checkpoint_step", "Steps in the latest checkpoint that this rank wrote or resumed from.")
 	checkpointAge      = desc("checkpoint_age_seconds", "Time since this rank wrote a checkpoint or resumed from one.")
 	checkpointFailures = desc("checkpoint_failures_total", "Checkpoints that this rank could not write.")
-	finished           = desc("finished", "1 once this rank has recorded that the run is complete, else 0.")
+	finished           = desc("finished", "1 once this rank knows that the run is complete, else 0.")
 	computing          = desc("compute_seconds_total", "Time that the rank has spent outside calls.")
+	lateness           = desc("lateness_ratio", "Share of the last 30 s for which this rank computed while its median peer did not.")
 )
 
 func desc(name, help string, labels ...string) *prometheus.Desc {
@@ -36,7 +37,7 @@ func desc(name, help string, labels ...string) *prometheus.Desc {
 func (State) Describe(out chan<- *prometheus.Desc) {
 	for _, d := range []*prometheus.Desc{
 		epoch, rank, worldSize, epochs, failures, oldestCall, peerWait, peerBytes, roundTrip,
-		committedStep, checkpointStep, checkpointAge, checkpointFailures, finished, computing,
+		committedStep, checkpointStep, checkpointAge, checkpointFailures, finished, computing, lateness,
 	} {
 		out <- d
 	}
@@ -56,8 +57,12 @@ func (read State) Collect(out chan<- prometheus.Metric) {
 	if s.Rank != nil {
 		number = float64(s.GetRank())
 	}
-	if calls := s.GetCalls(); len(calls) > 0 {
-		oldest = calls[0].GetElapsed().AsDuration().Seconds()
+	for _, call := range s.GetCalls() {
+		age := call.GetElapsed().AsDuration()
+		if call.GetSequence() == 0 { // a receive may listen for hours beside the rank's work
+			age = min(age, s.GetProgress().GetPause().AsDuration())
+		}
+		oldest = max(oldest, age.Seconds())
 	}
 	emit(epoch, gauge, float64(s.GetEpoch()))
 	emit(rank, gauge, number)
@@ -72,6 +77,9 @@ func (read State) Collect(out chan<- prometheus.Metric) {
 	emit(finished, gauge, done)
 	emit(computing, counter, p.GetComputing().AsDuration().Seconds())
 	emit(checkpointFailures, counter, float64(p.GetCheckpointFailures()))
+	if p.Lateness != nil {
+		emit(lateness, gauge, p.GetLateness())
+	}
 	if p.Steps != nil {
 		emit(committedStep, gauge, float64(p.GetSteps()))
 	}

@@ -36,8 +36,18 @@ spec:
           labels: {{ toJson $warning }}
           annotations:
             summary: The job has {{ "{{ $value }}" }} of its {{ $size }} ranks.
+        - alert: RankmeshSlowRank
+          expr: max by (pod) (avg_over_time(rankmesh_lateness_ratio{{ $ranks }}[5m])) > {{ $alerts.latenessPercent | default 20 | int }} / 100 {{ $unfinished }}
+          for: {{ $stall }}s
+          labels: {{ toJson $warning }}
+          annotations:
+            summary: The others wait for the rank {{ "{{ $labels.pod }}" }} for {{ "{{ $value | humanizePercentage }}" }} of the time.
         - alert: RankmeshCheckpointOld
-          expr: min(rankmesh_checkpoint_age_seconds{{ $ranks }}) > {{ $alerts.checkpointAgeSeconds | default 3600 | int }} {{ $unfinished }}
+          {{- $age := $alerts.checkpointAgeSeconds | default 3600 | int }}
+          {{- /* The rank that wrote the newest checkpoint may have gone since. */}}
+          expr: >-
+            min(rankmesh_checkpoint_age_seconds{{ $ranks }}) > {{ $age }} {{ $unfinished }}
+            unless on () (max(max_over_time(rankmesh_checkpoint_step{{ $ranks }}[{{ $age }}s])) > max(rankmesh_checkpoint_step{{ $ranks }}))
           labels: {{ toJson $warning }}
           annotations:
             summary: The newest checkpoint is {{ "{{ $value | humanizeDuration }}" }} old.

@@ -26,6 +26,33 @@ tests:
     promql_expr_test:
       - {expr: ALERTS, eval_time: 30m, exp_samples: []}
 
+  - name: one rank stays late, and one is late for a minute
+    interval: 1m
+    input_series:
+      - {series: 'rankmesh_lateness_ratio{namespace="ml", pod="demo-rankmesh-0"}', values: 0x8 1 1 0x20}
+      - {series: 'rankmesh_lateness_ratio{namespace="ml", pod="demo-rankmesh-1"}', values: 0.3x30}
+    alert_rule_test:
+      - alertname: RankmeshSlowRank
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, rankmesh_job: ml.demo-rankmesh, pod: demo-rankmesh-1}
+            exp_annotations: {summary: The others wait for the rank demo-rankmesh-1 for 30% of the time.}
+
+  - name: the writer of checkpoints has gone, and the other rank resumed long ago
+    interval: 1m
+    input_series:
+      - {series: 'rankmesh_checkpoint_step{namespace="ml", pod="demo-rankmesh-0"}', values: 900x5 stale}
+      - {series: 'rankmesh_checkpoint_age_seconds{namespace="ml", pod="demo-rankmesh-0"}', values: 30x5 stale}
+      - {series: 'rankmesh_checkpoint_step{namespace="ml", pod="demo-rankmesh-1"}', values: 100x70}
+      - {series: 'rankmesh_checkpoint_age_seconds{namespace="ml", pod="demo-rankmesh-1"}', values: 9000+60x70}
+    alert_rule_test:
+      - {alertname: RankmeshCheckpointOld, eval_time: 10m, exp_alerts: []}
+      - alertname: RankmeshCheckpointOld
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, rankmesh_job: ml.demo-rankmesh}
+            exp_annotations: {summary: The newest checkpoint is 3h 40m 0s old.}
+
   - name: no pod runs
     interval: 1m
     alert_rule_test:

@@ -320,7 +320,10 @@ func (s *Stream) AwaitChunk(ctx context.Context) error {
 }
 
 // Poll implements chunk.Port.
-func (s *Stream) Poll() bool { return s.channel.poll(goal{stream: s}, briefMisses) }
+func (s *Stream) Poll() bool {
+	defer s.channel.forgetWanted() // the same news must not be reported again
+	return s.channel.poll(goal{stream: s}, briefMisses) && !s.Exhausted()
+}
 
 // close ends our chunks once those queued have left, and drops the peer's.
 func (s *Stream) close() {

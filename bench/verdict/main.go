@@ -53,6 +53,9 @@ type experiment struct {
 	only     []string
 	trace    string
 	verbose  bool
+	rate     string
+	compute  time.Duration
+	bytes    int
 
 	rankmesh, self, dir string
 	cluster             *testbed.Cluster
@@ -71,7 +74,10 @@ func main() {
 		Args:    cobra.NoArgs,
 	}
 	cmd.Flags().IntVar(&x.runs, "runs", 20, "runs of each scenario")
-	cmd.Flags().DurationVar(&x.duration, "duration", 2*time.Second, "how long a job runs before it is judged")
+	cmd.Flags().DurationVar(&x.duration, "duration", 3*time.Second, "how long a job runs before it is judged")
+	cmd.Flags().StringVar(&x.rate, "rate", "", "what healthy hosts send at, such as 1gbit (default: no limit)")
+	cmd.Flags().DurationVar(&x.compute, "compute", 20*time.Millisecond, "how long a healthy rank sleeps in each step")
+	cmd.Flags().IntVar(&x.bytes, "bytes", 512<<10, "the size of each step's allreduce")
 	cmd.Flags().StringSliceVar(&x.only, "only", nil, "scenarios among rank1.5, rank4, link, balanced and all-links (default all)")
 	cmd.Flags().StringVar(&x.trace, "trace", "", "write the last run's trace to this `FILE`")
 	cmd.Flags().BoolVarP(&x.verbose, "verbose", "v", false, "print the right verdicts too")
@@ -124,7 +130,7 @@ func (x *experiment) run(ctx context.Context) (err error) {
 
 // judge runs one job, and reports whether the verdict on it was right.
 func (x *experiment) judge(ctx context.Context, s scenario, run int) (bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, x.duration+time.Minute)
 	defer cancel()
 	victim, algorithm, form := run%hosts, algorithms[run%len(algorithms)], forms[run%len(forms)]
 	job := testbed.Job{Name: fmt.Sprintf("%s-%d", s.name, run), Size: hosts, Env: []string{"RANKMESH_ALGORITHMS=allreduce=" + algorithm}}
@@ -169,9 +175,12 @@ func (x *experiment) judge(ctx context.Context, s scenario, run int) (bool, erro
 func (x *experiment) start(ctx context.Context, job testbed.Job, s scenario, victim int, form string) error {
 	var trainers []*testbed.Process
 	for host := range hosts {
-		qdisc, compute, trainer := []string{"pfifo"}, computeTime, job
+		qdisc, rate, compute, trainer := []string{"pfifo"}, x.rate, x.compute, job
 		if s.shaped(host, victim) {
-			qdisc = []string{"tbf", "rate", slowRate, "burst", "32kb", "limit", "16mb"}
+			rate = slowRate
+		}
+		if rate != "" {
+			qdisc = []string{"tbf", "rate", rate, "burst", "64kb", "limit", "16mb"}
 		}
 		if err := x.cluster.Hosts.Run(ctx, host, append([]string{"tc", "qdisc", "replace", "dev", "eth0", "root"}, qdisc...)...); err != nil {
 			return err
@@ -186,7 +195,7 @@ func (x *experiment) start(ctx context.Context, job testbed.Job, s scenario, vic
 				return err
 			}
 		}
-		p, err := x.cluster.StartRank(trainer, host, x.self, rankCommand, form, compute.String())
+		p, err := x.cluster.StartRank(trainer, host, x.self, rankCommand, form, compute.String(), strconv.Itoa(x.bytes))
 		if err != nil {
 			return err
 		}

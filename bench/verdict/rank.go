@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strconv"
 	"sync"
 	"time"
 
@@ -17,10 +18,6 @@ import (
 const (
 	rankCommand = "rank"
 	stepping    = "stepping" // printed after the first step
-
-	// A step is a sleep and an allreduce.
-	computeTime   = 20 * time.Millisecond
-	gradientBytes = 512 << 10
 )
 
 // The forms of a job.
@@ -37,14 +34,15 @@ type noState struct{}
 func (noState) Save(io.Writer) error { return nil }
 func (noState) Load(io.Reader) error { return nil }
 
-// runRank takes steps until one fails. Its arguments are the form and the time to compute.
+// runRank takes steps, each a sleep and an allreduce, until one fails.
 func runRank(ctx context.Context, args []string) error {
-	if len(args) != 2 {
-		return errors.New("a rank takes a form and a duration")
+	if len(args) != 3 {
+		return errors.New("a rank takes a form, a duration and a number of bytes")
 	}
 	form := args[0]
 	compute, err := time.ParseDuration(args[1])
-	if err != nil {
+	gradientBytes, sizeErr := strconv.ParseUint(args[2], 10, 31)
+	if err = errors.Join(err, sizeErr); err != nil {
 		return err
 	}
 	var world *client.Comm

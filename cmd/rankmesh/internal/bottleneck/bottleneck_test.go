@@ -101,10 +101,14 @@ func TestSlowRank(t *testing.T) {
 		job
 		want []int
 	}{
-		"balanced":            {job{ranks: 4, steps: 100, compute: computing(20*ms, 20*ms, 20*ms, 20*ms)}, nil},
-		"alone":               {job{ranks: 1, steps: 100, compute: computing(20 * ms)}, nil},
-		"5% slower":           {job{ranks: 4, steps: 100, compute: computing(20*ms, 21*ms, 20*ms, 20*ms)}, nil},
-		"1.5 times":           {job{ranks: 4, steps: 100, compute: computing(20*ms, 20*ms, 30*ms, 20*ms)}, []int{2}},
+		"balanced":  {job{ranks: 4, steps: 100, compute: computing(20*ms, 20*ms, 20*ms, 20*ms)}, nil},
+		"alone":     {job{ranks: 1, steps: 100, compute: computing(20 * ms)}, nil},
+		"5% slower": {job{ranks: 4, steps: 100, compute: computing(20*ms, 21*ms, 20*ms, 20*ms)}, nil},
+		"1.5 times": {job{ranks: 4, steps: 100, compute: computing(20*ms, 20*ms, 30*ms, 20*ms)}, []int{2}},
+		"1.5 times, with long calls": {job{ranks: 4, steps: 100, compute: computing(20*ms, 20*ms, 30*ms, 20*ms), transfer: func(int) time.Duration {
+			return 120 * ms
+		}}, []int{2}},
+		"8% slower":           {job{ranks: 4, steps: 100, compute: computing(100*ms, 108*ms, 100*ms, 100*ms)}, nil},
 		"one of two":          {job{ranks: 2, steps: 100, compute: computing(30*ms, 20*ms)}, []int{0}},
 		"two alike":           {job{ranks: 4, steps: 100, compute: computing(20*ms, 80*ms, 20*ms, 80*ms)}, []int{1, 3}},
 		"slow, but waiting":   {job{ranks: 4, steps: 100, compute: computing(20*ms, 40*ms, 20*ms, 80*ms)}, []int{3}},
@@ -201,6 +205,9 @@ type traffic struct {
 	backlog  float64
 }
 
+// heartbeats, as a backlog, stands for a flow that carries next to nothing.
+const heartbeats = -1
+
 func allToAll(backlog func(from, to int) float64) (flows []traffic) {
 	for from := range 4 {
 		for to := range 4 {
@@ -224,11 +231,19 @@ func TestSlowLink(t *testing.T) {
 	}{
 		"a healthy ring":     {flows: []traffic{{0, 1, 0}, {1, 2, 0.1}, {2, 3, 0}, {3, 0, 0}}},
 		"one link of a ring": {flows: []traffic{{0, 1, 0}, {1, 2, 0.8}, {2, 3, 0}, {3, 0, 0}}, want: []int{1, 2}, megabits: 100},
-		"all links alike":    {flows: []traffic{{0, 1, 0.8}, {1, 2, 0.8}, {2, 3, 0.8}, {3, 0, 0.8}}, megabits: 100},
-		"a sender":           {flows: allToAll(func(from, _ int) float64 { return when(from == 2) }), want: []int{2}, megabits: 300},
-		"a receiver":         {flows: allToAll(func(_, to int) float64 { return when(to == 2) }), want: []int{2}, megabits: 300},
-		"a host, both ways":  {flows: allToAll(func(from, to int) float64 { return when(from == 2 || to == 2) }), want: []int{2}, megabits: 300},
-		"a pair, one way":    {flows: allToAll(func(from, to int) float64 { return when(from == 3 && to == 1) }), want: []int{3, 1}, megabits: 100},
+		"a ring, with acknowledgements behind the slow host's data and heartbeats between all": {
+			flows: allToAll(func(from, to int) float64 {
+				if to != (from+1)%4 {
+					return heartbeats
+				}
+				return when(from == 2 || to == 2)
+			}), want: []int{2}, megabits: 100,
+		},
+		"all links alike":   {flows: []traffic{{0, 1, 0.8}, {1, 2, 0.8}, {2, 3, 0.8}, {3, 0, 0.8}}, megabits: 100},
+		"a sender":          {flows: allToAll(func(from, _ int) float64 { return when(from == 2) }), want: []int{2}, megabits: 300},
+		"a receiver":        {flows: allToAll(func(_, to int) float64 { return when(to == 2) }), want: []int{2}, megabits: 300},
+		"a host, both ways": {flows: allToAll(func(from, to int) float64 { return when(from == 2 || to == 2) }), want: []int{2}, megabits: 300},
+		"a pair, one way":   {flows: allToAll(func(from, to int) float64 { return when(from == 3 && to == 1) }), want: []int{3, 1}, megabits: 100},
 		"a star's root sends to three at once": {
 			flows: []traffic{{0, 1, 0.75}, {0, 2, 0.75}, {0, 3, 0.75}, {1, 0, 0.25}, {2, 0, 0.25}, {3, 0, 0.25}}, megabits: 320,
 		},
@@ -250,8 +265,12 @@ func TestSlowLink(t *testing.T) {
 		const window = 10 * time.Second
 		for _, f := range c.flows {
 			r, backlogged := members[f.from].Record, time.Duration(f.backlog*float64(window))
+			bytes := uint64(100e6)
+			if f.backlog == heartbeats {
+				bytes, backlogged = 1000, 0
+			}
 			r.FlowWindow, r.Backlogged = durationpb.New(window), durationpb.New(max(backlogged, r.GetBacklogged().AsDuration()))
-			r.Flows = append(r.Flows, &pb.FlowView{Peer: new(int32(f.to)), Bytes: 100e6, Backlogged: durationpb.New(backlogged)})
+			r.Flows = append(r.Flows, &pb.FlowView{Peer: new(int32(f.to)), Bytes: bytes, Backlogged: durationpb.New(backlogged)})
 		}
 		if v := Find(members); v.Kind != kind || !slices.Equal(v.Ranks, c.want) || !near(v.Rate*8e-6, c.megabits) {
 			t.Errorf("%s: got %+v, want the %s %v at %v Mbit/s", name, v, kind, c.want, c.megabits)

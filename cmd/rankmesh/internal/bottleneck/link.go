@@ -11,12 +11,15 @@ import (
 const (
 	// A slow link is backlogged for at least minBacklog of the time, and in at
 	// least minSamples samples.
-	minBacklog, minSamples = 0.25, 4
+	minBacklog, minSamples = 0.15, 4
 	// The other links carry at least this many times as much.
 	minSpeedRatio = 2.5
 	// unseenSamples is how much backlog sampling may have missed. It keeps a link
 	// that carries little from counting as infinitely fast.
 	unseenSamples = 1
+	// A flow with less than this part of the largest one's bytes, such as one of
+	// heartbeats and votes, says nothing about how fast links are.
+	minTraffic = 0.1
 )
 
 // A flow is the traffic from one rank to another. Rates are in bytes a second of
@@ -76,9 +79,12 @@ func slowLink(members []Member, excess []float64) linkVerdict {
 	}
 	// A healthy link reaches the upper quartile: a slow host spoils up to half of
 	// the flows, since acknowledgements cross its link too.
-	speeds := make([]float64, len(flows))
-	for i, f := range flows {
-		speeds[i] = f.rate / (f.backlog + unseenSamples*f.sample)
+	var speeds []float64
+	largest := slices.MaxFunc(flows, func(a, b flow) int { return cmp.Compare(a.rate, b.rate) })
+	for _, f := range flows {
+		if f.rate >= minTraffic*largest.rate {
+			speeds = append(speeds, f.rate/(f.backlog+unseenSamples*f.sample))
+		}
 	}
 	slices.Sort(speeds)
 	healthy := speeds[len(speeds)*3/4]

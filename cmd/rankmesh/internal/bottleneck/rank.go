@@ -19,8 +19,9 @@ const (
 	// left out, so that one pause does not make a rank slow.
 	parts, outliers = 8, 2
 
-	// A slow rank costs the others at least minCost of their time.
-	minCost = 0.1
+	// A slow rank costs the others at least minCost of their time, or half of that
+	// if it computes for clearlyLonger times as long as they do.
+	minCost, clearlyLonger = 0.1, 1.3
 	// A rank that costs less than this part of what the slowest does is waiting for it.
 	nearSlowest = 0.8
 )
@@ -128,7 +129,8 @@ func excessComputing(all []*series, window time.Duration, size int) []float64 {
 // slowRanks returns the ranks that the others wait for, and the share of time
 // that this costs. partial means that some members have no record.
 func slowRanks(all []*series, excess []float64, partial bool) (ranks []int, cost float64) {
-	if cost = slices.Max(excess); cost < minCost {
+	usual := median(all, func(s *series) float64 { return s.total.computing })
+	if cost = slices.Max(excess); cost < minCost/2 || cost < minCost && usual+cost < clearlyLonger*usual {
 		return nil, 0
 	}
 	for _, s := range all {

@@ -146,7 +146,7 @@ func (c *comm) run(ctx context.Context, j *job) (seq uint64, err error) {
 	}
 
 	elapsed := time.Since(start)
-	c.epoch.rank.recorder.End(ticket, elapsed, c.channel.Awaited(), err != nil)
+	c.epoch.rank.recorder.End(ticket, elapsed, c.channel.WaitedLongest(), err != nil)
 	c.channel.End(elapsed, err)
 	watch.end(c, elapsed, err)
 	j.free()

@@ -48,6 +48,7 @@ func (e *epoch) newComm(id uint64, members []int, topology *colls.Topology) *com
 	c.channel, c.mail = e.mesh.Open(id), e.mesh.Open(id+1)
 	c.executor = exec.New(&ports{c.channel, members, make([]chunk.Port, len(members))}, len(members), chunkSize)
 	c.office = p2p.New(e.mesh, c.mail, e.Rank, members, chunkSize)
+	c.mail.Messages = c.describeMessages
 	return c
 }
 

@@ -42,7 +42,7 @@ func newEpoch(r *localRank, record *membership.Epoch) *epoch {
 	e.mesh = link.New(link.Config{
 		Run: record.Run, Epoch: record.Number, Secret: record.Secret, Members: record.Members, Rank: record.Rank,
 		Timeout: r.cfg.FailureTimeout, Credentials: r.dialling, Power: r.power, Logger: r.cfg.Logger,
-		Transports: transports, ShmDir: r.cfg.shmDir, OnSocket: r.recorder.Watch,
+		Transports: transports, ShmDir: r.cfg.shmDir, OnSocket: r.recorder.Watch, Computing: r.recorder.ComputingShare,
 		OnFailure: func(err *fault.Error) {
 			r.failures.Add(1)
 			r.cfg.Logger.Warn("the epoch has failed", "epoch", record.Number, "cause", err.Class, "detail", err.Detail)

@@ -235,3 +235,17 @@ func TestARankThatGivesUpAndLeavesAtOnceStillGivesItsCause(t *testing.T) {
 		})
 	}
 }
+
+func TestRanksThatBothReceiveFirstAreToldSo(t *testing.T) {
+	t.Parallel()
+	log := &logWatch{want: []string{`call="recv (peer 1, tag 7)"`, `for="rank 1 (rank-1)"`, "deadlock"}}
+	meshtest.Run(t, 2, func(ctx context.Context, c *client.Comm) error {
+		receive := client.IRecv(ctx, c, []byte{0}, 1-c.Rank(), 7)
+		select {
+		case <-log.seen:
+		case <-ctx.Done():
+			return errors.New("the deadlock was never logged")
+		}
+		return errors.Join(client.Send(ctx, c, []byte{1}, 1-c.Rank(), 7), receive.Wait())
+	}, meshtest.FailureTimeout(brief), logTo(0, log))
+}

@@ -73,6 +73,15 @@ func (r *localRank) progressView(s *rankStatus) *pb.ProgressView {
 		CheckpointFailures: p.CheckpointFailures, Finished: p.Finished || s.phase == phaseFinished,
 		Computing: durationpb.New(p.Computing), Pause: durationpb.New(p.Pause),
 	}
+	var peers []float64
+	for _, l := range s.links {
+		if l.State == "up" && l.Computing != nil && *l.Computing >= 0 { // and so not NaN
+			peers = append(peers, float64(*l.Computing))
+		}
+	}
+	if own, known := r.recorder.ComputingShare(); known && len(peers) > 0 && s.phase == phaseRunning {
+		view.Lateness = new(recorder.Lateness(own, peers))
+	}
 	if p.Stepping {
 		view.Steps = new(p.Steps)
 	}

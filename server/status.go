@@ -1,8 +1,11 @@
 package server
 
 import (
+	"fmt"
+	"strings"
 	"time"
 
+	"github.com/rankmesh/rankmesh/internal/recorder"
 	"github.com/rankmesh/rankmesh/server/internal/calllog"
 	"github.com/rankmesh/rankmesh/server/internal/link"
 	"github.com/rankmesh/rankmesh/server/internal/p2p"
@@ -84,4 +87,17 @@ func (c *comm) status() commStatus {
 	}
 	s.messages, _ = c.office.Pending(pendingMessages)
 	return s
+}
+
+// describeMessages names the oldest sends and receives in progress, for the log.
+func (c *comm) describeMessages() string {
+	pending, total := c.office.Pending(loggedCalls)
+	var titles []string
+	for _, m := range pending {
+		titles = append(titles, recorder.MessageTitle(direction(m), int64(m.Peer), int64(m.Tag)))
+	}
+	if more := total - len(pending); more > 0 {
+		titles = append(titles, fmt.Sprint(more, " more"))
+	}
+	return strings.Join(titles, ", ")
 }

@@ -52,7 +52,7 @@ type Event struct {
 	Bytes  int64
 	// Size is the number of ranks in the communicator or the epoch.
 	Size int32
-	// Peer is the rank that a collective last waited for, the other end of a
+	// Peer is the rank that a collective waited longest for, the other end of a
 	// message, or the rank at fault.
 	Peer   int32
 	Kind   Kind

@@ -1147,8 +1147,8 @@ type EventView struct {
 	Label string `protobuf:"bytes,12,opt,name=label,proto3" json:"label,omitempty"`
 	// The length of the longer of the caller's buffers.
 	Bytes int64 `protobuf:"varint,13,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	// The rank that a collective last waited for, the other end of a message, or
-	// the rank at fault.
+	// The rank that a collective waited longest for, the other end of a message,
+	// or the rank at fault.
 	Peer *int32 `protobuf:"varint,14,opt,name=peer,proto3,oneof" json:"peer,omitempty"`
 	// A message's tag; -1 for any.
 	Tag *int64 `protobuf:"varint,15,opt,name=tag,proto3,oneof" json:"tag,omitempty"`

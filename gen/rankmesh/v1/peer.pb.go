@@ -946,9 +946,11 @@ func (x *Welcome) GetGoodbye() *Goodbye {
 type Heartbeat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The sender's clock, to be echoed at once.
-	SentNanos     int64        `protobuf:"varint,1,opt,name=sent_nanos,json=sentNanos,proto3" json:"sent_nanos,omitempty"`
-	EchoNanos     int64        `protobuf:"varint,2,opt,name=echo_nanos,json=echoNanos,proto3" json:"echo_nanos,omitempty"`
-	Lanes         []*LaneCount `protobuf:"bytes,3,rep,name=lanes,proto3" json:"lanes,omitempty"`
+	SentNanos int64        `protobuf:"varint,1,opt,name=sent_nanos,json=sentNanos,proto3" json:"sent_nanos,omitempty"`
+	EchoNanos int64        `protobuf:"varint,2,opt,name=echo_nanos,json=echoNanos,proto3" json:"echo_nanos,omitempty"`
+	Lanes     []*LaneCount `protobuf:"bytes,3,rep,name=lanes,proto3" json:"lanes,omitempty"`
+	// The share of its recent time that the sender has spent outside calls.
+	Computing     *float32 `protobuf:"fixed32,4,opt,name=computing,proto3,oneof" json:"computing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1002,6 +1004,13 @@ func (x *Heartbeat) GetLanes() []*LaneCount {
 		return x.Lanes
 	}
 	return nil
+}
+
+func (x *Heartbeat) GetComputing() float32 {
+	if x != nil && x.Computing != nil {
+		return *x.Computing
+	}
+	return 0
 }
 
 // LaneCount tells how many bytes have been written to a lane's connection, so
@@ -1664,13 +1673,16 @@ const file_rankmesh_v1_peer_proto_rawDesc = "" +
 	"\x0eANSWER_CROSSED\x10\x02\x12\x10\n" +
 	"\fANSWER_EARLY\x10\x03\x12\x0f\n" +
 	"\vANSWER_OVER\x10\x04\x12\x13\n" +
-	"\x0fANSWER_STRANGER\x10\x05\"w\n" +
+	"\x0fANSWER_STRANGER\x10\x05\"\xa8\x01\n" +
 	"\tHeartbeat\x12\x1d\n" +
 	"\n" +
 	"sent_nanos\x18\x01 \x01(\x03R\tsentNanos\x12\x1d\n" +
 	"\n" +
 	"echo_nanos\x18\x02 \x01(\x03R\techoNanos\x12,\n" +
-	"\x05lanes\x18\x03 \x03(\v2\x16.rankmesh.v1.LaneCountR\x05lanes\"X\n" +
+	"\x05lanes\x18\x03 \x03(\v2\x16.rankmesh.v1.LaneCountR\x05lanes\x12!\n" +
+	"\tcomputing\x18\x04 \x01(\x02H\x00R\tcomputing\x88\x01\x01B\f\n" +
+	"\n" +
+	"_computing\"X\n" +
 	"\tLaneCount\x12\x18\n" +
 	"\achannel\x18\x01 \x01(\x06R\achannel\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\rR\x04path\x12\x1d\n" +
@@ -1807,6 +1819,7 @@ func file_rankmesh_v1_peer_proto_init() {
 		(*Signal_ShmOffer)(nil),
 		(*Signal_ShmRefusal)(nil),
 	}
+	file_rankmesh_v1_peer_proto_msgTypes[8].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -29,6 +29,9 @@ type Channel struct {
 	id   uint64
 	// Log records the collectives.
 	Log calllog.Log
+	// Messages, which is set before a channel is used for sends and receives,
+	// describes those in progress. It may take the channel's lock.
+	Messages func() string
 
 	ports map[int]*transport.Stream // guarded by the channel's lock
 	// lastCall is the last call that all members that have left took part in.
@@ -121,7 +124,11 @@ func (c *Channel) advance() uint64 {
 func (m *Mesh) Progress() uint64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	var n uint64
+	return m.advance()
+}
+
+// advance is Progress with mu held.
+func (m *Mesh) advance() (n uint64) {
 	for _, c := range m.channels {
 		n += c.advance()
 	}

@@ -34,6 +34,7 @@ type link struct {
 	beat      int64  // the peer's clock in its last heartbeat
 	beatHeard time.Duration
 	roundTrip time.Duration
+	computing *float32 // from its latest heartbeat
 
 	outMu  sync.Mutex
 	outbox []*pb.Signal

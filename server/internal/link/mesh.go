@@ -49,6 +49,8 @@ type Config struct {
 	Logger *slog.Logger
 	// OnSocket is told of each TCP connection to a peer.
 	OnSocket func(rank int, socket syscall.Conn)
+	// Computing returns the share of its recent time that this rank has spent outside calls.
+	Computing func() (share float64, known bool)
 	// OnFailure is called once if the epoch fails.
 	OnFailure func(*fault.Error)
 }

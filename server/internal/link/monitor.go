@@ -50,12 +50,16 @@ func (m *Mesh) monitor() {
 // here, so that the peer learns the round trip. mu is held.
 func (m *Mesh) beat() {
 	now := time.Since(m.start)
+	var computing *float32
+	if share, known := m.cfg.Computing(); known {
+		computing = new(float32(share))
+	}
 	for _, p := range m.peers {
 		if !m.up(p) {
 			continue
 		}
 		l := p.link
-		h := &pb.Heartbeat{SentNanos: int64(now), Lanes: l.laneCounts()}
+		h := &pb.Heartbeat{SentNanos: int64(now), Lanes: l.laneCounts(), Computing: computing}
 		if l.beat != 0 {
 			h.EchoNanos = l.beat + int64(now-l.beatHeard)
 		}
@@ -69,6 +73,7 @@ func (m *Mesh) hear(l *link, h *pb.Heartbeat) {
 	if h.GetEchoNanos() != 0 {
 		l.roundTrip = max(0, l.beatHeard-time.Duration(h.GetEchoNanos()))
 	}
+	l.computing = h.Computing
 	l.noteLaneCounts(h.GetLanes())
 }
 

@@ -38,7 +38,11 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 		*st = stall{}
 		return
 	}
-	if progress := c.advance(); st.peer != m.peer(rank) || st.progress != progress {
+	progress := c.advance()
+	if c.Messages != nil { // a receive may listen for hours beside the rank's other calls
+		progress = m.advance()
+	}
+	if st.peer != m.peer(rank) || st.progress != progress {
 		*st = stall{
 			peer: m.peer(rank), progress: progress, since: now,
 			probeAt: now.Add(firstProbe * 9 / 10), logAfter: timeoutsBeforeLog * m.cfg.Timeout,
@@ -51,13 +55,20 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 	}
 	if waited >= st.logAfter {
 		st.logAfter *= 2
-		w, title := m.wait(c), "a send or receive"
+		w, title := m.wait(c), ""
 		for _, call := range c.Log.Recent(1) {
 			title = call.Title(call.Seq)
 		}
+		awaited := w.Root
+		if awaited == m.cfg.Rank {
+			awaited = w.Peer
+		}
 		m.spawn(func() { // a log handler may block
+			if c.Messages != nil {
+				title = c.Messages()
+			}
 			m.cfg.Logger.Warn("a call is still waiting", "call", title,
-				"waited", waited.Round(m.cfg.Timeout/beatsPerTimeout), "for", m.Who(w.Root), "because", m.explain(w))
+				"waited", waited.Round(m.cfg.Timeout/beatsPerTimeout), "for", m.Who(awaited), "because", c.explain(w))
 		})
 	}
 }
@@ -151,14 +162,18 @@ func (m *Mesh) wait(c *Channel) Wait {
 	return w
 }
 
-func (m *Mesh) explain(w Wait) string {
-	through := ""
+func (c *Channel) explain(w Wait) string {
+	m, through := c.mesh, ""
 	if w.Root != w.Peer {
 		through = ", by way of " + m.Who(w.Peer)
 	}
 	switch {
+	case w.Root == m.cfg.Rank && c.Messages != nil:
+		return fmt.Sprintf("deadlock: the ranks wait for each other%s: ranks that exchange messages need Sendrecv, or IRecv before Send", through)
 	case w.Root == m.cfg.Rank:
-		return fmt.Sprintf("the ranks wait for each other%s: check that they use their communicators in one order", through)
+		return fmt.Sprintf("deadlock: the ranks wait for each other%s: check that they make their calls in one order", through)
+	case c.Messages != nil:
+		return fmt.Sprintf("%s has not made the matching call%s", m.Who(w.Root), through)
 	case w.Absent:
 		return fmt.Sprintf("%s has not entered the call%s", m.Who(w.Root), through)
 	default:
@@ -180,7 +195,7 @@ func (c *Channel) Wait() (Wait, bool) {
 // Waiting says in words whom the channel's call has been waiting for, if anyone.
 func (c *Channel) Waiting() string {
 	if w, ok := c.Wait(); ok {
-		return c.mesh.explain(w)
+		return c.explain(w)
 	}
 	if rank := c.Awaited(); rank >= 0 {
 		return "it was waiting for " + c.mesh.Who(rank)

@@ -22,6 +22,8 @@ type Status struct {
 	BytesSent, BytesReceived uint64
 	// Waited is how long this epoch's calls have waited for the peer.
 	Waited time.Duration
+	// Computing is what [Config.Computing] last gave the peer, or nil.
+	Computing *float32
 }
 
 // Links describes the links that exist or are being made, by rank.
@@ -40,7 +42,7 @@ func (m *Mesh) Links() []Status {
 			s.State = max(known.State, peers.Dialling).String()
 		}
 		if l := p.link; l != nil {
-			s.RoundTrip, s.Lanes = l.roundTrip, len(l.paths.lanes)
+			s.RoundTrip, s.Lanes, s.Computing = l.roundTrip, len(l.paths.lanes), l.computing
 			s.Transport, s.Why = l.paths.describe()
 		}
 		for _, c := range m.channels {

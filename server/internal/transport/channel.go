@@ -60,17 +60,18 @@ type Channel struct {
 	served     atomic.Bool   // serve is set
 	background atomic.Int32  // 0 if there is none, and over 1 if it must go round again
 
-	mu       sync.Mutex
-	streams  []*Stream
-	writing  []*path   // with chunks in their outbox
-	wanted   []*Stream // on which Peek found nothing
-	news     bool      // a wanted stream has had a chunk, or some stream has ended
-	sharing  int       // so many more polls will let other goroutines run
-	serve    func() (awaited *Stream)
-	arming   bool // that goroutine is at work, and will arm the paths
-	closing  bool
-	recalled bool
-	unused   []func() // close the connections that Recall has taken from the paths
+	mu              sync.Mutex
+	streams         []*Stream
+	writing         []*path   // with chunks in their outbox
+	wanted          []*Stream // on which Peek found nothing
+	news            bool      // a wanted stream has had a chunk, or some stream has ended
+	sharing         int       // so many more polls will let other goroutines run
+	serve           func() (awaited *Stream)
+	arming          bool  // that goroutine is at work, and will arm the paths
+	latest, longest delay // since Lock
+	closing         bool
+	recalled        bool
+	unused          []func() // close the connections that Recall has taken from the paths
 }
 
 // NewChannel returns a channel with no streams.
@@ -106,6 +107,7 @@ func (c *Channel) Lock() {
 // Unlock ends that use.
 func (c *Channel) Unlock() {
 	c.forgetWanted()
+	c.latest, c.longest = delay{}, delay{}
 	if c.awaited.Load() != nil && c.serve == nil {
 		c.awaited.Store(nil)
 	}

@@ -111,9 +111,35 @@ func (c *Channel) await(ctx context.Context, g goal) error {
 		case <-ctx.Done():
 		}
 		woken := now()
-		g.stream.waited.Add(int64(woken - start))
+		c.charge(g.stream, woken-start)
 		start = woken
 	}
+}
+
+// A delay is a time of waiting for one stream, with no wait for another in between.
+type delay struct {
+	stream *Stream
+	time   time.Duration
+}
+
+// charge adds to the time waited for a stream.
+func (c *Channel) charge(s *Stream, d time.Duration) {
+	s.waited.Add(int64(d))
+	if c.latest.stream != s {
+		c.latest = delay{stream: s}
+	}
+	if c.latest.time += d; c.latest.time > c.longest.time {
+		c.longest = c.latest
+	}
+}
+
+// WaitedLongest returns the peer for which the lock's holder has had its longest
+// wait, or -1.
+func (c *Channel) WaitedLongest() int {
+	if s := c.longest.stream; s != nil {
+		return s.peer
+	}
+	return -1
 }
 
 // poll tries for a goal without sleeping, until it is time to or it has missed so
@@ -137,7 +163,7 @@ func (c *Channel) poll(g goal, misses int) bool {
 	}
 	start := now()
 	reached, paid := c.spin(g, start, misses)
-	g.stream.waited.Add(int64(now() - start))
+	c.charge(g.stream, now()-start)
 	if rest := h.rest.Load(); !paid {
 		h.rest.Store(min(2*rest+1, maxRest))
 		h.resting.Store(rest)

@@ -156,6 +156,20 @@ func TestDiagnoseHealthy(t *testing.T) {
 	}
 }
 
+func TestTransports(t *testing.T) {
+	r := running()
+	r.Ranks[3].Node = "far"
+	link := func(rank int32, transport, reason string) *rankmeshv1.LinkView {
+		return &rankmeshv1.LinkView{Rank: &rank, Name: fmt.Sprint("train-", rank), Transport: transport, TransportReason: reason}
+	}
+	r.Ranks[0].Status.Links = []*rankmeshv1.LinkView{link(1, "shm", ""), link(2, "lane", "no shm: no folder"), link(3, "lane", "no shm: far away")}
+	r.Ranks[2].Status.Links = []*rankmeshv1.LinkView{link(0, "lane", "no shm: no folder")}
+	if table := r.Table(); !strings.Contains(table, "  lane:2,3 shm:1\n") || strings.Count(table, "reaches") != 1 ||
+		!strings.Contains(table, "rank 0 (train-0) reaches rank 2 by lane: no shm: no folder\n") {
+		t.Errorf("got %s", table)
+	}
+}
+
 func TestOutsideTextStaysPlain(t *testing.T) {
 	const odd = "a\x1b[2J\tb\nc\u202e\xff"
 	r := running()

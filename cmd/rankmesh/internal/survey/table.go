@@ -18,13 +18,13 @@ func (r *Report) Table() string {
 	fmt.Fprintf(&b, "job %s, epoch %d\n", escape(r.Job), r.Epoch)
 	if len(r.Ranks) > 0 {
 		w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
-		fmt.Fprintln(w, "RANK\tNAME\tNODE\tADDRESS\tSTATE\tCALL\tAGE\tWAITS FOR\tSENT\tMAX RTT\tCOMPUTE/COMM/WAIT")
+		fmt.Fprintln(w, "RANK\tNAME\tNODE\tADDRESS\tSTATE\tCALL\tAGE\tWAITS FOR\tSENT\tMAX RTT\tCOMPUTE/COMM/WAIT\tLINKS")
 		for i := range r.Ranks {
 			fmt.Fprintln(w, strings.Join(r.Ranks[i].row(speed.shares(&r.Ranks[i])), "\t"))
 		}
 		_ = w.Flush() // a Builder does not fail
 	}
-	b.WriteString("\n" + r.drivers())
+	b.WriteString("\n" + r.drivers() + r.fallbacks())
 	unanswered := r.where(func(k *Rank) bool { return k.Error != "" && !r.Finished })
 	for _, k := range unanswered[:min(len(unanswered), maxNames)] {
 		fmt.Fprintf(&b, "%s: %s\n", who(k), escape(k.Error))
@@ -45,14 +45,7 @@ func (r *Rank) row(shares *bottleneck.Shares) []string {
 		number = strconv.Itoa(r.Number)
 	}
 	if c := r.shown(); c != nil {
-		call, elapsed = callName(c), formatDuration(age(c))
-		for i, k := range c.GetWaitingFor() {
-			if i == maxNames {
-				awaited += ",..."
-				break
-			}
-			awaited += fmt.Sprintf(",%d", k)
-		}
+		call, elapsed, awaited = callName(c), formatDuration(age(c)), numbers(c.GetWaitingFor())
 	} else if recent := r.Status.GetRecent(); len(recent) > 0 {
 		call = "after " + callName(recent[len(recent)-1])
 	}
@@ -71,7 +64,7 @@ func (r *Rank) row(shares *bottleneck.Shares) []string {
 	if shares != nil {
 		division = percent(shares.Computing) + "/" + percent(shares.Communicating) + "/" + percent(shares.Waiting)
 	}
-	cells := []string{number, r.Name, r.Node, r.Address, r.State(), call, elapsed, strings.TrimPrefix(awaited, ","), sent, roundTrip, division}
+	cells := []string{number, r.Name, r.Node, r.Address, r.State(), call, elapsed, awaited, sent, roundTrip, division, r.transports()}
 	for i, cell := range cells {
 		cells[i] = cmp.Or(escape(cell), "-")
 	}

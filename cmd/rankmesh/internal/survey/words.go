@@ -49,6 +49,18 @@ func list(ranks []*Rank) string {
 	return strings.Join(names[:last], ", ") + " and " + names[last]
 }
 
+// numbers lists ranks in a cell.
+func numbers(ranks []int32) string {
+	var words []string
+	for _, k := range ranks[:min(len(ranks), maxNames)] {
+		words = append(words, strconv.Itoa(int(k)))
+	}
+	if len(ranks) > maxNames {
+		words = append(words, fmt.Sprintf("+%d", len(ranks)-maxNames))
+	}
+	return strings.Join(words, ",")
+}
+
 // subject names ranks and adds the verb that agrees with them.
 func subject(ranks []*Rank, one, many string) string {
 	if len(ranks) == 1 {

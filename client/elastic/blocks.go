@@ -1,25 +1,42 @@
 package elastic
 
-import "io"
+import (
+	"io"
+	"net"
+)
 
 const blockBytes = 1 << 20
 
-// blocks is the memory that a state is saved into. It grows without copying, and
-// serves one checkpoint after another.
+// blocks is memory that a state is saved into. It grows without copying, and can
+// serve one checkpoint after another.
 type blocks struct {
-	all  [][]byte
+	all  [][]byte // all but the last have blockBytes
 	size int
 }
 
 func (b *blocks) Write(p []byte) (int, error) {
 	for rest := p; len(rest) > 0; {
-		if b.size == len(b.all)*blockBytes {
-			b.all = append(b.all, make([]byte, blockBytes))
+		i, at := b.size/blockBytes, b.size%blockBytes
+		if i == len(b.all) {
+			// The first grows as it fills, since a shard may be tiny.
+			b.all = append(b.all, make([]byte, 0, min(b.size, blockBytes)))
 		}
-		n := copy(b.all[b.size/blockBytes][b.size%blockBytes:], rest)
+		n := min(len(rest), blockBytes-at)
+		b.all[i] = append(b.all[i][:at], rest[:n]...)
 		rest, b.size = rest[n:], b.size+n
 	}
 	return len(p), nil
+}
+
+// reader returns the bytes from start to end.
+func (b *blocks) reader(start, end int) *net.Buffers {
+	var pieces net.Buffers
+	for start < end {
+		piece := b.all[start/blockBytes][start%blockBytes:]
+		piece = piece[:min(len(piece), end-start)]
+		pieces, start = append(pieces, piece), start+len(piece)
+	}
+	return &pieces
 }
 
 // fill saves the parts, and returns a function that writes out any of them until
@@ -38,14 +55,7 @@ func (b *blocks) fill(parts []int, save func(int, io.Writer) error) (saved func(
 	clear(b.all[used:])
 	b.all = b.all[:used]
 	return func(part int, w io.Writer) error {
-		for at, end := spans[part][0], spans[part][1]; at < end; {
-			rest := b.all[at/blockBytes][at%blockBytes:]
-			n, err := w.Write(rest[:min(len(rest), end-at)])
-			if err != nil {
-				return err
-			}
-			at += n
-		}
-		return nil
+		_, err := b.reader(spans[part][0], spans[part][1]).WriteTo(w)
+		return err
 	}, b.size, nil
 }

@@ -61,6 +61,27 @@ func TestNewestOfAllVolumesWins(t *testing.T) {
 	}
 }
 
+func TestNewcomerWritesToItsOwnVolumeAtOnce(t *testing.T) {
+	j, dirs := newJob(t, 1), []string{t.TempDir(), t.TempDir()}
+	j.setUp = func(r *rank) { r.options = append(r.options, elastic.CheckpointDir(dirs[r.id])) }
+	j.during = at(0, 2, func(*rank) { j.Add(j.program) })
+	j.done = func(l *ledger) bool { return len(l.Sizes) > 2 && l.Sizes[len(l.Sizes)-2] == 2 }
+	j.run()
+	if first := len(j.finished(0, 1).Sizes) - 1; !exists(checkpointFile(dirs[1], int64(first))) {
+		t.Errorf("there is no checkpoint of step %d, the newcomer's first", first)
+	}
+}
+
+func TestUnreadableOlderCheckpointDoesNotMatter(t *testing.T) {
+	dir := t.TempDir()
+	runTo(t, 2, dir).finished(0)
+	if err := os.Mkdir(checkpointFile(dir, 1), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	j := runTo(t, 3, dir, dir)
+	j.sizes(j.finished(0, 1), 1, 1, 2)
+}
+
 func TestOnlyDamagedCheckpointsStopTheJob(t *testing.T) {
 	dir := t.TempDir()
 	runTo(t, 1, dir).finished(0)

@@ -164,6 +164,7 @@ func (g *Group) Step(ctx context.Context, compute func(context.Context, Step) er
 			return g.world.watchdog.inEpoch(func(ctx context.Context) error { return compute(ctx, s) })
 		}, apply)
 		if err == nil {
+			g.settled = 0 // after a return to a checkpoint, its number may come again
 			g.world.record(recorder.Step, g.Committed(), start, nil)
 		}
 		return err

@@ -183,7 +183,7 @@ func unreadable(err error) error {
 	return fmt.Errorf("rankmesh: cannot read the checkpoints: %w", err)
 }
 
-// Checkpoints lists the newest first. A file whose header is damaged is listed as
+// Checkpoints lists the newest first, up to one that cannot be read. A file whose header is damaged is listed as
 // an unsharded checkpoint in an unsharded job, and as no part in a sharded one.
 func (s *saver) Checkpoints() (found []commit.Checkpoint, err error) {
 	if s.wait(); s.dir == nil {
@@ -207,7 +207,7 @@ func (s *saver) Checkpoints() (found []commit.Checkpoint, err error) {
 				s.log.Warn("skipping a damaged checkpoint", "error", err)
 			}
 		} else if err != nil {
-			return nil, unreadable(err)
+			return found, unreadable(err)
 		}
 		if n := len(found) - 1; n >= 0 && found[n].Step == c.Step && found[n].History == c.History && found[n].Shards == c.Shards {
 			found[n].Parts = append(found[n].Parts, c.Parts...)

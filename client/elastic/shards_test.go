@@ -223,3 +223,31 @@ func TestOptionsOutOfRange(t *testing.T) {
 		})
 	}
 }
+
+func TestShardsOutliveAnOddNewcomerThatAloneHeldThem(t *testing.T) {
+	j := newJob(t, 1)
+	j.withNewcomer(func(r *rank, s elastic.Step) error { return reduceAs(r, s.Comm, []string{"float32", "bfloat16"}[r.id]) })
+	j.shard(1).run()
+	j.finished(0)
+	j.failed(1, client.ErrMismatch, "bfloat16")
+}
+
+func TestOddMemberHandsItsShardsOver(t *testing.T) {
+	for _, odd := range []string{"calls Finish", "bfloat16"} {
+		j := newJob(t, 3, meshtest.MinSize(2))
+		j.setUp = func(r *rank) {
+			if r.id == 0 && odd == "calls Finish" {
+				r.done = func(l *ledger) bool { return len(l.Sizes) >= 3 }
+			}
+		}
+		j.during = func(r *rank, s elastic.Step) error {
+			if r.id == 0 && s.Number == 3 {
+				return reduceAs(r, s.Comm, odd)
+			}
+			return reduceAs(r, s.Comm, "float32")
+		}
+		j.shard(1).run()
+		j.sizes(j.finished(1, 2), 3, 3, 3, 2, 2, 2, 2, 2, 2, 2)
+		j.failed(0, client.ErrMismatch, odd)
+	}
+}

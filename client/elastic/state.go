@@ -40,15 +40,42 @@ type Sharded interface {
 type parts struct {
 	state   State
 	sharded Sharded // nil if the state is not
+	aside   map[int]*blocks
 }
 
 func newParts(s State) parts {
 	sharded, _ := s.(Sharded)
-	return parts{s, sharded}
+	return parts{s, sharded, map[int]*blocks{}}
 }
 
 func (p parts) InitShard(shard int) error { return p.sharded.InitShard(shard) }
-func (p parts) DropShard(shard int)       { p.sharded.DropShard(shard) }
+
+func (p parts) DropShard(shard int) {
+	if p.aside[shard] == nil {
+		p.sharded.DropShard(shard)
+	}
+	delete(p.aside, shard)
+}
+
+func (p parts) SetAside(shard int) error {
+	saved := new(blocks)
+	if err := p.save(shard, saved); err != nil {
+		return err
+	}
+	p.DropShard(shard)
+	p.aside[shard] = saved
+	return nil
+}
+
+func (p parts) TakeBack(shard int) error {
+	saved := p.aside[shard]
+	if err := p.load(shard, saved.reader(0, saved.size)); err != nil {
+		p.sharded.DropShard(shard)
+		return err
+	}
+	delete(p.aside, shard)
+	return nil
+}
 
 func (p parts) Digest(part int) (uint64, error) {
 	hash := xxhash.New()
@@ -57,7 +84,9 @@ func (p parts) Digest(part int) (uint64, error) {
 }
 
 func (p parts) save(part int, w io.Writer) (err error) {
-	if part == commit.Common {
+	if saved := p.aside[part]; saved != nil {
+		_, err = saved.reader(0, saved.size).WriteTo(w)
+	} else if part == commit.Common {
 		err = p.state.Save(w)
 	} else if err = p.sharded.SaveShard(part, w); err != nil {
 		err = fmt.Errorf("shard %d: %w", part, err)

@@ -168,6 +168,8 @@ func (w *world) Exchange(ctx context.Context, o commit.Offer) ([]commit.Offer, e
 	}
 	w.writer = w.Rank() == slices.IndexFunc(all, func(o offer) bool { return o.Directory == own[0].Directory })
 	w.ownVolumes = slices.ContainsFunc(all, func(o offer) bool { return o.Directory != own[0].Directory })
+	// A newcomer's volume must not be left with an older checkpoint than the others'.
+	w.owed = w.owed || w.ownVolumes && w.writer && !o.HasState && w.Verdict().Holders > 0
 	return offers, nil
 }
 

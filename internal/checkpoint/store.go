@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -26,7 +27,11 @@ const (
 
 // abandonedAfter is how long a temporary file must be seen not to change. A
 // wrong guess costs a second write, and never a checkpoint.
-var abandonedAfter = 3 * time.Second
+const abandonedAfter = 3 * time.Second
+
+// stalledAfter is how long a write keeps its claim without progress, so that a
+// process whose disk or Save hangs does not hold up the others for ever.
+const stalledAfter = time.Minute
 
 // Store returns once the file is durably in the directory. Of the processes that
 // call it for one file, one writes; the next does if that one fails or dies.
@@ -34,7 +39,8 @@ var abandonedAfter = 3 * time.Second
 func (d *Dir) Store(ctx context.Context, f File, by Record, save func(io.Writer) error) error {
 	path := d.PartPath(f.Step, f.Part)
 	err := d.withRoom(ctx, func() error {
-		release, err := d.claim(ctx, f)
+		var progress progressWriter
+		release, err := d.claim(ctx, f, &progress.bytes)
 		if err != nil {
 			return err
 		}
@@ -44,7 +50,8 @@ func (d *Dir) Store(ctx context.Context, f File, by Record, save func(io.Writer)
 		}
 		var sum []byte
 		err = d.place(func(w io.Writer) (err error) {
-			sum, err = encode(w, f, save)
+			progress.to = w
+			sum, err = encode(&progress, f, save)
 			return err
 		}, func(temp string) error { return rename(temp, path) })
 		if err == nil && f.Part == Common {
@@ -69,14 +76,14 @@ func (d *Dir) has(f File) bool {
 }
 
 // claim waits until no other living process is writing the file.
-func (d *Dir) claim(ctx context.Context, f File) (release func(), err error) {
+func (d *Dir) claim(ctx context.Context, f File, progress *atomic.Int64) (release func(), err error) {
 	path := filepath.Join(d.path, tempPrefix+fileName(f.Step, f.Part))
 	var touched, since time.Time
 	for {
 		claim, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o660)
 		if err == nil {
 			_ = claim.Close() // it is empty
-			stop := keepTouching(path)
+			stop := keepTouching(path, progress)
 			return func() {
 				stop()
 				_ = os.Remove(path) // if it stays, it counts as abandoned
@@ -150,7 +157,7 @@ func (d *Dir) place(fill func(io.Writer) error, publish func(temp string) error)
 		return err
 	}
 	defer os.Remove(f.Name())
-	defer keepTouching(f.Name())()
+	defer keepTouching(f.Name(), nil)()
 	if err = fill(f); err == nil {
 		err = f.Sync()
 	}
@@ -172,12 +179,28 @@ func (d *Dir) place(fill func(io.Writer) error, publish func(temp string) error)
 	return nil
 }
 
-func keepTouching(path string) (stop func()) {
+type progressWriter struct {
+	to    io.Writer
+	bytes atomic.Int64
+}
+
+func (w *progressWriter) Write(p []byte) (int, error) {
+	defer w.bytes.Add(int64(len(p)))
+	return w.to.Write(p)
+}
+
+// keepTouching pauses while progress, unless it is nil, has stalled.
+func keepTouching(path string, progress *atomic.Int64) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var toucher sync.WaitGroup
 	toucher.Go(func() {
-		for sleep(ctx, touchEvery) == nil {
-			_ = os.Chtimes(path, time.Time{}, time.Now()) // at worst, another process writes too
+		for seen, since := int64(0), time.Now(); sleep(ctx, touchEvery) == nil; {
+			if progress != nil && progress.Load() != seen {
+				seen, since = progress.Load(), time.Now()
+			}
+			if progress == nil || time.Since(since) < stalledAfter {
+				_ = os.Chtimes(path, time.Time{}, time.Now()) // at worst, another process writes too
+			}
 		}
 	})
 	return func() {

@@ -42,6 +42,25 @@ func TestOneOfManyWrites(t *testing.T) {
 	})
 }
 
+func TestWriterThatHangsLosesItsClaim(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := open(t, t.TempDir())
+		var hung sync.WaitGroup
+		hung.Go(func() {
+			_ = d.Store(t.Context(), plain, Record{}, func(io.Writer) error {
+				time.Sleep(2 * stalledAfter)
+				return io.ErrShortWrite
+			})
+		})
+		synctest.Wait()
+		start := time.Now()
+		if err := d.Store(t.Context(), plain, Record{}, saveFixture); err != nil || time.Since(start) >= 2*stalledAfter {
+			t.Errorf("got %v after %v", err, time.Since(start))
+		}
+		hung.Wait()
+	})
+}
+
 func TestWhatAKilledWriterLeftBlocksNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d := open(t, t.TempDir())

@@ -16,6 +16,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
@@ -59,6 +60,7 @@ type Machine struct {
 	held     func() error
 	origin   Origin
 	shards   []int // those that it holds, ascending
+	aside    []int // those of them that the program has dropped
 	damaged  []Checkpoint
 	verified int64 // the last step after which all states were found equal
 
@@ -68,8 +70,9 @@ type Machine struct {
 
 	last int64 // the step after which Finish was called
 	left bool
-	// excluded is why the job goes on without this rank, which is final.
-	excluded error
+	// excluded is why the job goes on without this rank, which is final. A rank
+	// that has shards to hand over first is only outvoted until then.
+	excluded, outvoted error
 	// suspect says that the state may be wrong, so it must not be stored.
 	suspect bool
 	// drifted says that the state was dropped for being wrong, but its count of steps holds.
@@ -85,6 +88,7 @@ type epoch struct {
 	audited, finishing bool
 	holders            [][]int // the ranks that hold each shard, its owner first
 	leaving            bool    // this rank is to end up with no shard
+	surplus            bool    // some ranks are in it only to hand their shards over
 	othersStay         bool
 	unsaved            []int
 	failure            string
@@ -95,12 +99,17 @@ func New(w World, c Config) *Machine { return &Machine{world: w, Config: c} }
 
 // Progress returns what the rank has applied and holds.
 func (m *Machine) Progress() membership.Progress {
-	return membership.Progress{HasState: m.hasState, Applied: m.applied, Held: m.held != nil, Finishing: m.hasState && m.intent == finishing}
+	return membership.Progress{HasState: m.hasState, Applied: m.applied, Held: m.held != nil, Finishing: m.claim() == finishing}
 }
 
-// Shards returns the shards that this rank holds, and the holders of each
+// Shards returns the shards that the program holds, and the holders of each
 // shard in this epoch. Neither slice is ever changed.
-func (m *Machine) Shards() (held []int, holders [][]int) { return m.shards, m.epoch.holders }
+func (m *Machine) Shards() (held []int, holders [][]int) {
+	if held = m.shards; len(m.aside) > 0 {
+		held = slices.DeleteFunc(slices.Clone(held), m.isAside)
+	}
+	return held, m.epoch.holders
+}
 
 // Excluded reports whether the job has gone on without this rank for good.
 func (m *Machine) Excluded() bool { return m.excluded != nil }
@@ -314,6 +323,9 @@ func (m *Machine) prepare(ctx context.Context) (moved bool, err error) {
 // the held step.
 func (m *Machine) reform(ctx context.Context) (bool, error) {
 	m.epoch.audited, m.epoch.othersStay = false, false
+	if m.hasState && m.Layout.Shards > 0 {
+		m.world.Hold(m.shards) // the epoch may have failed while they moved
+	}
 	err := m.world.Reform(ctx, m.Progress())
 	if errors.Is(err, fault.ErrEvicted) {
 		m.dropState()
@@ -342,6 +354,9 @@ func (m *Machine) reform(ctx context.Context) (bool, error) {
 
 func (m *Machine) apply() error {
 	apply := m.held
+	if len(m.aside) > 0 {
+		m.keepShards(func(shard int) bool { return !m.isAside(shard) })
+	}
 	// Until apply has succeeded the state may be half changed, even by a panic.
 	m.held, m.used, m.hasState = nil, true, false
 	if err := apply(); err != nil {

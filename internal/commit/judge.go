@@ -1,6 +1,7 @@
 package commit
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -99,8 +100,12 @@ func (m *Machine) obey(ruling Ruling, why error) error {
 		m.world.Warn("the job goes on without a rank that differs", why)
 		return errAgain
 	case Outvoted:
-		m.excluded = why
-		return fatalError{why}
+		if m.outvoted == nil && m.veteran && len(m.shards) > 0 {
+			m.outvoted = why
+			return errAgain // the next epoch takes its shards
+		}
+		m.excluded = cmp.Or(m.outvoted, why)
+		return fatalError{m.excluded}
 	case Tied:
 		return fatalError{why}
 	default:

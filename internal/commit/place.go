@@ -27,6 +27,9 @@ func (l Layout) place(reports []Report) [][]int {
 			nodes[r.Node]++
 		}
 	}
+	if len(p.ranks) == 0 {
+		return p.before
+	}
 	copies := min(l.Copies, len(p.ranks))
 	for room := 0; room < copies; {
 		p.perNode++

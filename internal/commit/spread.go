@@ -77,10 +77,38 @@ func (m *Machine) spreadShards(ctx context.Context, reports []Report) error {
 			return err
 		}
 	}
-	m.keepShards(func(shard int) bool { return slices.Contains(wanted[shard], m.world.Rank()) })
+	return m.settleShards(wanted, reports)
+}
+
+// settleShards leaves the program with just the shards that it is to hold. A
+// newcomer may yet prove odd and be put out, so a shard that only newcomers are to
+// hold is set aside here until they have committed a step.
+func (m *Machine) settleShards(wanted [][]int, reports []Report) error {
+	for _, shard := range m.shards {
+		var err error
+		keep := slices.Contains(wanted[shard], m.world.Rank())
+		switch proven := slices.ContainsFunc(wanted[shard], func(rank int) bool { return reports[rank].Veteran }); {
+		case keep && m.isAside(shard):
+			if err = m.world.TakeBack(shard); err != nil {
+				return fatalError{fmt.Errorf("rankmesh: %w", err)}
+			}
+			m.aside = slices.DeleteFunc(m.aside, func(s int) bool { return s == shard })
+		case !keep && !proven && m.veteran && !m.epoch.leaving && !m.isAside(shard):
+			if err = m.world.SetAside(shard); err != nil {
+				m.world.Warn("only newcomers hold a shard", err)
+			} else {
+				m.aside = append(m.aside, shard)
+			}
+		}
+	}
+	m.keepShards(func(shard int) bool {
+		return slices.Contains(wanted[shard], m.world.Rank()) || m.isAside(shard) && !m.epoch.leaving
+	})
 	m.epoch.holders = wanted
 	return nil
 }
+
+func (m *Machine) isAside(shard int) bool { return slices.Contains(m.aside, shard) }
 
 // schedule orders moves so that ranks work side by side. Each rank makes its
 // moves one at a time, and since all follow one order they cannot deadlock.
@@ -180,5 +208,5 @@ func (m *Machine) keepShards(keep func(shard int) bool) {
 			m.world.DropShard(shard)
 		}
 	}
-	m.shards = kept
+	m.shards, m.aside = kept, slices.DeleteFunc(m.aside, func(shard int) bool { return !slices.Contains(kept, shard) })
 }

@@ -31,11 +31,14 @@ func (m *Machine) sync(ctx context.Context) (restored bool, err error) {
 	} else {
 		restored, err = m.syncByBroadcast(ctx)
 	}
+	if err == nil && m.outvoted != nil {
+		err = m.obey(Outvoted, m.outvoted)
+	}
 	if err != nil {
 		return false, err
 	}
-	if m.world.Hold(m.shards); m.epoch.finishing {
-		m.phase = ending // it may be smaller than the program can work with
+	if m.world.Hold(m.shards); m.epoch.finishing || m.epoch.surplus {
+		m.phase = ending // the program may be unable to work with this many ranks
 		return restored, nil
 	}
 	if m.disputed && m.epoch.reports {
@@ -94,20 +97,22 @@ func (m *Machine) syncByBroadcast(ctx context.Context) (restored bool, err error
 
 // syncByReports is sync in the second protocol.
 func (m *Machine) syncByReports(ctx context.Context) (restored bool, err error) {
+	m.epoch.leaving = m.outvoted != nil
 	reports, err := m.share(ctx, TopicState)
 	if err != nil {
 		return false, err
 	}
+	m.epoch.surplus = slices.ContainsFunc(reports, func(r Report) bool { return r.Leaving })
 	m.epoch.veterans = slices.ContainsFunc(reports, func(r Report) bool { return r.Veteran })
 	m.epoch.novices = slices.ContainsFunc(reports, func(r Report) bool { return !r.Veteran })
 	m.disputed = slices.ContainsFunc(reports, func(r Report) bool { return r.Disputed })
 	if err := m.obey(m.judge(reports, func(r Report) string { return r.Layout.String() })); err != nil {
 		return false, err
 	}
-	if err := m.obey(m.judge(reports, Report.intent)); err != nil {
+	if err := m.obey(m.judge(reports, func(r Report) string { return r.Intent })); err != nil {
 		return false, err
 	}
-	m.epoch.finishing = slices.ContainsFunc(reports, func(r Report) bool { return r.intent() == finishing })
+	m.epoch.finishing = slices.ContainsFunc(reports, func(r Report) bool { return r.Intent == finishing })
 	if slices.ContainsFunc(reports, func(r Report) bool { return r.HasState && r.Unverified }) {
 		if err := m.verify(ctx); err != nil {
 			return false, err
@@ -124,13 +129,13 @@ func (m *Machine) syncByReports(ctx context.Context) (restored bool, err error) 
 	return restored, err
 }
 
-// intent is a rank's claim on what follows the last step. One that has yet to
-// copy the state does not know which step that is.
-func (r Report) intent() string {
-	if !r.HasState {
+// claim is what the rank says follows the last step. One that has yet to copy
+// the state does not know which step that is, and one that is outvoted has no say.
+func (m *Machine) claim() string {
+	if !m.hasState || m.outvoted != nil {
 		return ""
 	}
-	return r.Intent
+	return m.intent
 }
 
 func (l Layout) String() string {
@@ -161,7 +166,7 @@ func (l Layout) holders(reports []Report) [][]int {
 
 func (m *Machine) report() Report {
 	return Report{
-		Layout: m.Layout, Intent: m.intent, Veteran: m.veteran, Leaving: m.epoch.leaving, Disputed: m.disputed, Unverified: m.unverified,
+		Layout: m.Layout, Intent: m.claim(), Veteran: m.veteran, Leaving: m.epoch.leaving, Disputed: m.disputed, Unverified: m.unverified,
 		HasState: m.hasState, Applied: m.applied, Origin: m.origin, Shards: m.shards, Used: m.used, Spoiled: m.spoiled,
 		Unsaved: m.epoch.unsaved, Error: m.epoch.failure, Stored: m.world.Stored(),
 	}

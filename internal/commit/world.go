@@ -64,6 +64,10 @@ type Holdings interface {
 	Digest(part int) (uint64, error)
 	InitShard(shard int) error
 	DropShard(shard int)
+	// SetAside keeps what saving a shard gives, and has the program drop it. The
+	// shard can still be sent, hashed and stored. TakeBack has the program load it.
+	SetAside(shard int) error
+	TakeBack(shard int) error
 }
 
 // Storage is the rank's checkpoint directory, if it has one.

@@ -94,7 +94,7 @@ func TestSimulationRandom(t *testing.T) {
 	t.Logf("%d schedules: %v", *simSeeds, seen)
 	for _, what := range []string{
 		"committed by verdict", "dropped by verdict", "committed by the finished record", "evicted", "restored a checkpoint", "lost the state",
-		"a copy was torn", "moved a shard", "restored a shard", "repaired a drift", "found no majority", "could not store the last step",
+		"a copy was torn", "moved a shard", "took a shard back", "restored a shard", "repaired a drift", "found no majority", "could not store the last step",
 		"put out: " + string(otherCalls), "put out: " + string(cannotLoad), "put out: " + string(finishesEarly),
 	} {
 		if seen[what] == 0 {

@@ -125,6 +125,7 @@ type proc struct {
 	mesh    *mesh
 	state   *state
 	shards  map[int]*state
+	aside   map[int]*state
 	stored  commit.Checkpoint
 
 	odd                                           oddity

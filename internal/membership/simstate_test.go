@@ -51,7 +51,7 @@ func (p *proc) part(part int) *state {
 	if part == commit.Common {
 		return p.state
 	}
-	return p.shards[part]
+	return cmp.Or(p.shards[part], p.aside[part])
 }
 
 func (p *proc) setPart(part int, s *state) {
@@ -136,7 +136,23 @@ func (p *proc) InitShard(shard int) error {
 	return nil
 }
 
-func (p *proc) DropShard(shard int) { delete(p.shards, shard) }
+func (p *proc) DropShard(shard int) {
+	delete(p.shards, shard)
+	delete(p.aside, shard)
+}
+
+func (p *proc) SetAside(shard int) error {
+	p.aside[shard] = p.shards[shard]
+	delete(p.shards, shard)
+	return nil
+}
+
+func (p *proc) TakeBack(shard int) error {
+	p.note("took a shard back")
+	p.shards[shard] = p.aside[shard]
+	delete(p.aside, shard)
+	return nil
+}
 
 // checkShards checks what a step is about to work with.
 func (p *proc) checkShards() {
@@ -253,6 +269,9 @@ func (p *proc) checkNoHolder() {
 		lost := slices.DeleteFunc(slices.Clone(p.procs), func(q *proc) bool {
 			return q.machine == nil || !q.disturbed && !q.evicted && !q.drifted && (!q.dead || q.machine.Relieved())
 		})
+		if len(lost) == 1 && lost[0].machine.Excluded() && !lost[0].disturbed {
+			lost = nil // a rank that is put out takes no shard with it
+		}
 		if len(lost) < p.fewestCopies && slices.ContainsFunc(p.procs, func(q *proc) bool { return q.veteran }) {
 			p.fail("the job gave up its state after losing %d of %d copies", len(lost), p.fewestCopies)
 		}

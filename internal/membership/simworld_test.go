@@ -24,7 +24,7 @@ func (p *proc) main() {
 			return
 		}
 	}
-	p.state, p.shards = &state{}, map[int]*state{}
+	p.state, p.shards, p.aside = &state{}, map[int]*state{}, map[int]*state{}
 	p.session = p.store.Open(p, membership.Config{Job: "sim", Token: "token", Size: p.size, MinSize: p.minSize, Self: p.self, FailureTimeout: simTimeout})
 	p.machine = commit.New(p, commit.Config{Layout: p.layout, VerifyEvery: p.verifyEvery, Seed: p.self.Incarnation << 32})
 	err := p.retry(func(ctx context.Context) error { return p.Reform(ctx, membership.Progress{}) })

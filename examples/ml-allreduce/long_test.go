@@ -37,10 +37,15 @@ func TestOneModelWhateverTheRanksAndAlgorithm(t *testing.T) {
 }
 
 func TestOneModelWithRanksKilledAndAdded(t *testing.T) {
+	t.Run("whole", func(t *testing.T) { killAndAdd(t) })
+	t.Run("sharded", func(t *testing.T) { killAndAdd(t, "--sharded") })
+}
+
+func killAndAdd(t *testing.T, mode ...string) {
 	s, seed := newSite(t), uint64(time.Now().UnixNano())
 	want := s.result(s.start(testbed.Job{Name: "calm", Size: 1}, reproducibleRun...)...)
 
-	job, flags := testbed.Job{Name: "storm", Size: 4, Min: 1}, append(slices.Clone(reproducibleRun), "--delay", "5ms")
+	job, flags := testbed.Job{Name: "storm", Size: 4, Min: 1}, slices.Concat(reproducibleRun, mode, []string{"--delay", "5ms"})
 	ranks, rng := s.start(job, flags...), rand.New(rand.NewPCG(seed, 0))
 	// A rank that prints a step holds the state, so another may die.
 	nextStep := func(p *testbed.Process) int {
@@ -57,6 +62,9 @@ func TestOneModelWithRanksKilledAndAdded(t *testing.T) {
 			victim := rng.IntN(len(ranks))
 			ranks[victim].Kill()
 			ranks, killed = testbed.Without(ranks, victim), killed+1
+			if len(mode) > 0 { // a second death before the copies are restored would lose a shard
+				step, _ = strconv.Atoi(s.await(ranks[0], fmt.Sprintf(`^step=(\d+) .*epoch=%d `, 1+killed+added))[1])
+			}
 		} else {
 			ranks, added = append(ranks, s.add(job, job.Size+added, flags...)), added+1
 			step = nextStep(ranks[len(ranks)-1])

@@ -24,6 +24,7 @@ type options struct {
 	seed                     uint64
 	delay                    time.Duration
 	reproducible, bf16, int8 bool
+	sharded                  bool
 }
 
 func main() {
@@ -35,6 +36,7 @@ func main() {
 	flag.BoolVar(&o.bf16, "bf16", false, "send gradients as bfloat16")
 	flag.BoolVar(&o.int8, "int8", false, "send gradients as 8-bit integers")
 	flag.Int64Var(&o.localSteps, "local-steps", 0, "let each rank take `H` batches by itself before the ranks average their weights")
+	flag.BoolVar(&o.sharded, "sharded", false, "split the optimiser's state among the ranks, with two copies of each part")
 	flag.StringVar(&o.plot, "plot", "", "SVG `file` in which rank 0 draws the loss and the changes of membership")
 	flag.DurationVar(&o.delay, "delay", 0, "pause in each step, such as 20ms, to leave time for killing and adding ranks")
 	flag.Parse()
@@ -85,6 +87,8 @@ func (o options) check(args []string) error {
 		return errors.New("--bf16 and --int8 are two ways to send gradients; choose one of the two")
 	case o.reproducible && (o.bf16 || o.int8 || o.localSteps > 0):
 		return errors.New("under --bf16, --int8 and --local-steps the model depends on the ranks, so it cannot be --reproducible; choose one")
+	case o.sharded && o.localSteps > 0:
+		return errors.New("under --local-steps each rank needs a whole optimiser, so it cannot be --sharded; choose one")
 	case o.plot == "":
 		return nil
 	case !strings.EqualFold(filepath.Ext(o.plot), ".svg"):

@@ -118,11 +118,14 @@ func softmaxLoss(scores []float32, label byte) float32 {
 // update takes one step of gradient descent with momentum.
 func (m *model) update(grad func(layer int) []float32, rate float32) {
 	for l, layer := range m.layers {
-		weights, velocity := layer.Data, m.velocity[l]
-		for i, g := range grad(l) {
-			velocity[i] = momentum*velocity[i] + g + weightDecay*weights[i]
-			weights[i] -= rate * velocity[i]
-		}
+		descend(layer.Data, m.velocity[l], grad(l), rate)
+	}
+}
+
+func descend(weights, velocity, grad []float32, rate float32) {
+	for i, g := range grad {
+		velocity[i] = momentum*velocity[i] + g + weightDecay*weights[i]
+		weights[i] -= rate * velocity[i]
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/client/ddp"
+	"github.com/rankmesh/rankmesh/client/elastic"
 )
 
 const (
@@ -40,7 +41,8 @@ func newRounds(t *trainer) (*rounds, error) {
 func (r *rounds) batches() int { return int(min(r.localSteps, r.steps-r.sampler.Step())) }
 
 // compute leaves the mean change in r.outer, and the state as it was.
-func (r *rounds) compute(ctx context.Context, world *client.Comm) error {
+func (r *rounds) compute(ctx context.Context, step elastic.Step) error {
+	world := step.Comm
 	var sums [2]float32 // of the samples' losses, and of the samples
 	err := r.outer.Round(ctx, world, 1, func() error {
 		// Momentum differs between ranks within a round, so none is kept beyond it.

@@ -48,7 +48,7 @@ func (s *state) Load(r io.Reader) error {
 	}
 	if head.Recipe != s.recipe {
 		return fmt.Errorf("the job was started with %+v, and this process with %+v; "+
-			"use the job's --steps, --local-steps and --data, or start a new job without its checkpoints", head.Recipe, s.recipe)
+			"use the job's --steps, --sharded, --local-steps and --data, or start a new job without its checkpoints", head.Recipe, s.recipe)
 	}
 	s.curve = make(curve, head.Records)
 	for _, part := range append([]any{s.curve}, s.numbers()...) {

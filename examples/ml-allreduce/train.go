@@ -26,13 +26,14 @@ type trainer struct {
 	trainSet, testSet dataset
 	reducer           *ddp.Reducer[float32]
 	mode              mode
+	groupOptions      []elastic.Option
 	out               io.Writer
 }
 
 // A mode is what one committed step does: a batch, as in this file, or a round of them.
 type mode interface {
 	elastic.State
-	compute(ctx context.Context, world *client.Comm) error
+	compute(ctx context.Context, step elastic.Step) error
 	apply(world *client.Comm) record
 }
 
@@ -62,6 +63,10 @@ func newTrainer(o options, out io.Writer) (t *trainer, err error) {
 		t.recipe.Format = roundsFormat
 		t.mode, err = newRounds(t)
 	}
+	if o.sharded {
+		t.recipe.Format = shardedFormat
+		t.mode, t.groupOptions = newShardedOptimizer(t), []elastic.Option{elastic.Shards(optimizerShards, 2)}
+	}
 	return t, err
 }
 
@@ -71,7 +76,7 @@ func (t *trainer) grad(layer int) []float32 { return t.reducer.Grad(1 + layer) }
 func (t *trainer) train(ctx context.Context, comm *client.Comm) error {
 	// This copies the state from the running ranks, or from a checkpoint in
 	// RANKMESH_CHECKPOINT_DIR, if there is either.
-	group, err := elastic.New(ctx, comm, t.mode)
+	group, err := elastic.New(ctx, comm, t.mode, t.groupOptions...)
 	if err != nil {
 		return err
 	}
@@ -82,7 +87,7 @@ func (t *trainer) train(ctx context.Context, comm *client.Comm) error {
 		var world *client.Comm
 		err = group.Step(ctx, func(ctx context.Context, step elastic.Step) error {
 			world = step.Comm
-			return t.mode.compute(ctx, world)
+			return t.mode.compute(ctx, step)
 		}, func() error {
 			progress.show(t.mode.apply(world))
 			return nil
@@ -106,10 +111,10 @@ func (t *trainer) train(ctx context.Context, comm *client.Comm) error {
 
 // compute leaves the batch's mean gradient in the reducer. It runs again if a
 // rank fails, so it changes no state.
-func (t *trainer) compute(ctx context.Context, world *client.Comm) error {
+func (t *trainer) compute(ctx context.Context, step elastic.Step) error {
 	time.Sleep(t.delay)
-	mine := t.sampler.Deal(world)
-	return t.reducer.Accumulate(ctx, world, ddp.Weights(mine), func(i int, ready func(int)) error {
+	mine := t.sampler.Deal(step.Comm)
+	return t.reducer.Accumulate(ctx, step.Comm, ddp.Weights(mine), func(i int, ready func(int)) error {
 		t.reducer.Grad(0)[0] = t.model.backward(&t.trainSet, mine[i].Samples, t.grad, func(layer int) { ready(1 + layer) })
 		return nil
 	})

@@ -104,7 +104,12 @@ func TestReproducibleRunsEndWithOneModel(t *testing.T) {
 func TestEveryRankMayBeReplaced(t *testing.T) {
 	o := options{steps: 40, reproducible: true}
 	want := trainOn(t, 1, o)
+	for _, o.sharded = range []bool{false, true} {
+		t.Run(fmt.Sprint("sharded=", o.sharded), func(t *testing.T) { replaceEveryRank(t, o, want) })
+	}
+}
 
+func replaceEveryRank(t *testing.T, o options, want string) {
 	o.plot = filepath.Join(t.TempDir(), "loss.svg")
 	j, cluster, victim := &job{options: o}, meshtest.New(t, 3), 0
 	j.script = func(line string) {
@@ -194,7 +199,8 @@ func TestBadFlags(t *testing.T) {
 	for mention, o := range map[string]options{
 		"--steps": {}, "choose one": {steps: 1, bf16: true, reproducible: true},
 		"two ways": {steps: 1, bf16: true, int8: true}, "depends on the ranks": {steps: 1, localSteps: 2, reproducible: true}, "is -1": {steps: 1, localSteps: -1},
-		".svg": {steps: 1, plot: "loss.png"}, "no directory": {steps: 1, plot: "absent/loss.svg"},
+		"whole optimiser": {steps: 1, localSteps: 2, sharded: true},
+		".svg":            {steps: 1, plot: "loss.png"}, "no directory": {steps: 1, plot: "absent/loss.svg"},
 	} {
 		if err := o.check(nil); err == nil || !strings.Contains(err.Error(), mention) {
 			t.Errorf("got %v, want a mention of %q", err, mention)

@@ -43,6 +43,9 @@ type Header struct {
 	Call                []byte
 	// NextPath, if not 0, is the path that the sender's next chunk takes.
 	NextPath uint32
+	// More is not sent. It says that another chunk follows at once, so that a port
+	// may hold this one back and write both together.
+	More bool
 }
 
 // Append appends all of a chunk's encoding but the payload itself.

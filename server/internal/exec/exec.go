@@ -160,9 +160,10 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 			p := e.bytes(l, b)
 			e.blocks, size = append(e.blocks, p), size+len(p)
 		}
-		if s.Sized {
+		if e.header.More = true; s.Sized {
 			e.cutter.Send(port, &e.header, [][]byte{lengthsOf(e.blocks)})
 		}
+		e.header.More = i+1 < len(r.Sends) && r.Sends[i+1].Peer == s.Peer
 		if e.task.Plan.Sliced && size > maxLent {
 			ticket := e.cutter.Send(port, &e.header, [][]byte{bytes.Join(e.blocks, nil)})
 			e.copies = append(e.copies, receipt{port, ticket})

@@ -21,8 +21,8 @@ const (
 	// quotaPollFor is about what sleeping and waking cost in CPU time. More would
 	// use up a container's quota, and then all of it would pause.
 	quotaPollFor = 20 * time.Microsecond
-	// serveEvery is how often a poll reads early chunks and lets goroutines run.
-	serveEvery = 50 * time.Microsecond
+	// After so many misses a poll looks at its other paths and lets goroutines run.
+	serveEvery = 32
 	// If another goroutine then runs for ranAnother, the next sharedPolls let it
 	// run at once: it may be the rank that is awaited.
 	ranAnother  = 5 * time.Microsecond
@@ -179,7 +179,7 @@ func (c *Channel) spin(g goal, start time.Duration, misses int) (reached, paid b
 	if underQuota() {
 		limit = quotaPollFor
 	}
-	for last, serveAt := start, start+serveEvery; misses > 0; misses-- {
+	for last, missed := start, 1; missed <= misses; missed++ {
 		rawsock.Yield()
 		if c.try(g) {
 			return true, true
@@ -190,9 +190,12 @@ func (c *Channel) spin(g goal, start time.Duration, misses int) (reached, paid b
 			return false, false
 		case t-start > limit:
 			return false, limit < pollFor
-		case t >= serveAt:
-			serveAt = t + serveEvery
-			c.serveAll()
+		case missed%serveEvery == 0:
+			// A chunk that is read early is copied twice. A sender must risk that, since
+			// its peer may be a sender too.
+			if c.runPosted(); g.ticket > 0 || c.serve != nil {
+				c.serveAll()
+			}
 			c.share()
 		case c.sharing > 0 || c.serve != nil && c.uses.Load() != c.seenUses:
 			c.share()

@@ -14,7 +14,7 @@ const copyBelow = 2 << 10
 
 // A writer is the state of a lane's writes.
 type writer struct {
-	control []byte // whole frames, to go before the next DATA frame
+	control []byte // whole frames, as a rule not DATA, to go before the next DATA frame
 
 	begun  bool   // the current chunk's head has been made
 	head   []byte // gRPC's prefix and the chunk's header
@@ -45,6 +45,9 @@ func (c *Conn) Write(out *transport.Outgoing) (bool, error) {
 			break
 		}
 		c.frame(out, min(left, c.room()))
+		if out.More && len(c.vector) == 1 && len(c.own) < bufferBytes { // it goes before the next frame
+			c.control, c.vector = append(c.control, c.own...), nil
+		}
 	}
 	return false, c.writeErr
 }

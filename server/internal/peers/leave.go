@@ -72,7 +72,14 @@ func (m *Machine) Reached() bool {
 
 // Informed reports whether the peers have had the news that they are owed: that the
 // epoch has failed, or else our goodbye. It needs the neighbours to pass on a failure.
+// Once they have had it no link is accepted, since this rank may hang up at any moment.
 func (m *Machine) Informed() bool {
+	all := m.informed()
+	m.refusing = m.refusing || all
+	return all
+}
+
+func (m *Machine) informed() bool {
 	if m.abort == nil {
 		return !slices.ContainsFunc(m.peers, func(p Peer) bool { return p.State == Dialling || p.State == Up && !p.ackedUs })
 	}

@@ -16,7 +16,7 @@ const boundSince = 2
 // When two ranks dial each other, the lower rank's connection wins.
 func (m *Machine) Hello(from int, version uint32) *pb.Welcome {
 	switch p := &m.peers[from]; {
-	case m.closed || p.State > Up:
+	case m.closed || m.refusing || p.State > Up:
 		return &pb.Welcome{Answer: pb.Welcome_ANSWER_OVER, Cause: m.abort, Goodbye: m.goodbye}
 	case p.State == Up || p.State == Dialling && m.cfg.Rank < from:
 		p.silent = 0

@@ -83,12 +83,13 @@ type Config struct {
 
 // A Machine is one rank's view of its peers.
 type Machine struct {
-	cfg     Config
-	peers   []Peer
-	goodbye *pb.Goodbye // our own
-	abort   *pb.Abort
-	closed  bool // no more links are made
-	actions []Action
+	cfg      Config
+	peers    []Peer
+	goodbye  *pb.Goodbye // our own
+	abort    *pb.Abort
+	refusing bool // no more links are accepted
+	closed   bool // no more links are made
+	actions  []Action
 }
 
 // New returns the machine of a rank that has just entered the epoch.

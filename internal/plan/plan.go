@@ -83,9 +83,9 @@ func (r *Round) Combines() bool {
 // every rank, so an idle rank has an empty round.
 //
 // A sliced plan is run once per slice: slice s of every block goes through all
-// the rounds on its own, with scratch of its own, and Lanes slices are in
+// the rounds on its own, with scratch of its own, and Depth slices are in
 // flight at a time. The turn of (slice s, round r) comes in the order
-// (s / Lanes, r, s % Lanes) on every rank. A turn waits for its slice's sends,
+// (s / Depth, r, s % Depth) on every rank. A turn waits for its slice's sends,
 // this round's included, to leave before it writes anything, so it may
 // overwrite what it sends.
 //
@@ -96,8 +96,8 @@ func (r *Round) Combines() bool {
 type Plan struct {
 	Rounds []Round
 	Sliced bool
-	// Lanes is the number of slices in flight, equal on all ranks; 0 lets the executor choose.
-	Lanes int
+	// Depth is the number of slices in flight, equal on all ranks; 0 lets the executor choose.
+	Depth int
 	// Bulk says that all ranks send from the start and none combines. Nothing then
 	// waits for a first chunk, so longer chunks cost no time.
 	Bulk bool

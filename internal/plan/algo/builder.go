@@ -70,7 +70,7 @@ type builder struct {
 	inputs []*value
 	kept   []result
 
-	parts, widest, lanes int
+	parts, widest, depth int
 	buffered             int  // inputs of other ranks that may wait in scratch
 	sized                bool // messages carry their blocks' lengths
 }
@@ -202,7 +202,7 @@ func (b *builder) finished(slot int) *value {
 
 // pipeline asks for enough slices in flight to keep busy a pattern in which a
 // slice must go through that many rounds and come back.
-func (b *builder) pipeline(rounds int) { b.lanes = min(max(2*rounds, 2), 16) }
+func (b *builder) pipeline(rounds int) { b.depth = min(max(2*rounds, 2), 16) }
 
 func each[T, U any](in []T, f func(T) U) []U {
 	if len(in) == 0 {

@@ -20,7 +20,7 @@ var allgathers = []Algorithm{
 		Description: "The ring, with one transfer in flight at a time.",
 		Rounds:      "p-1", Sent: "(p-1)b",
 		build: func(b *builder) {
-			b.lanes = 1
+			b.depth = 1
 			b.everyone().ringAllgather()
 		},
 	},

@@ -55,7 +55,7 @@ func (a *Algorithm) Build(p Place, v Variant) *Program {
 	c.keep(b)
 
 	program := &Program{
-		Plan:  plan.Plan{Sliced: c.Sliced, Lanes: b.lanes, Bulk: c.Bulk},
+		Plan:  plan.Plan{Sliced: c.Sliced, Depth: b.depth, Bulk: c.Bulk},
 		Parts: b.parts, Widest: b.widest, Spare: b.buffered,
 		wideWire: v.Half && !a.Narrow,
 	}
@@ -75,8 +75,8 @@ func Bound(count, i, parts int) int {
 	return count/parts*i + int(int64(count%parts)*int64(i)/int64(parts))
 }
 
-// laneScratch bounds the scratch of one slice in flight, in bytes.
-const laneScratch = 4 << 20
+// slotScratch bounds the scratch of one slice in flight, in bytes.
+const slotScratch = 4 << 20
 
 // Slices returns into how many slices to cut a call whose parts have total
 // units, and longest in one, so that a turn sends each peer about one chunk.
@@ -90,7 +90,7 @@ func (p *Program) Slices(total, longest, unit, chunkBytes int) int {
 	}
 	units := p.Plan.ChunkBytes(chunkBytes) / wireUnit / min(p.Widest, ceilDiv(total, longest))
 	if p.Spare > 0 {
-		units = min(units, laneScratch/unit/p.Spare)
+		units = min(units, slotScratch/unit/p.Spare)
 	}
 	if units >= 1024 {
 		units &^= 63 // or plan.Span would round up, past the chunk

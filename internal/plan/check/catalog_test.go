@@ -153,7 +153,7 @@ func TestFewerElementsThanRanks(t *testing.T) {
 	})
 }
 
-// With more slices than any plan has lanes, a turn stays within a chunk.
+// With more slices than any plan has in flight, a turn stays within a chunk.
 func TestManySlices(t *testing.T) {
 	everyAlgorithm(t, func(t *testing.T, a *algo.Algorithm, c Case) {
 		if !a.Collective.Sliced {
@@ -171,7 +171,7 @@ func TestManySlices(t *testing.T) {
 			if a.Collective.Reduces && c.Size == 5 {
 				c.Type, c.Op = halves, colls.Sum
 			}
-			if w := prove(t, c); w.Widest > widest || w.Tasks[0].Slices <= w.Tasks[0].Plan.Lanes {
+			if w := prove(t, c); w.Widest > widest || w.Tasks[0].Slices <= w.Tasks[0].Plan.Depth {
 				t.Errorf("%d ranks: %d slices, and %d bytes in a turn", c.Size, w.Tasks[0].Slices, w.Widest)
 			}
 		}

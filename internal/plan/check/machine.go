@@ -9,7 +9,7 @@ import (
 	"github.com/rankmesh/rankmesh/internal/plan"
 )
 
-const defaultLanes = 2
+const defaultDepth = 2
 
 type turn struct{ slice, round int }
 
@@ -28,7 +28,7 @@ type process struct {
 	memory
 	rank   int
 	world  *World
-	lanes  []lane
+	slots  []slot
 	turns  []turn
 	queues map[int][]*message // by sender
 	heard  *big.Int
@@ -68,17 +68,17 @@ func (w *World) run() error {
 
 func (p *process) start() error {
 	t := p.task
-	p.lanes = make([]lane, min(cmp.Or(t.Plan.Lanes, defaultLanes), t.Slices))
-	for base := 0; base < t.Slices; base += len(p.lanes) {
+	p.slots = make([]slot, min(cmp.Or(t.Plan.Depth, defaultDepth), t.Slices))
+	for base := 0; base < t.Slices; base += len(p.slots) {
 		for round := range t.Plan.Rounds {
-			for slice := base; slice < min(base+len(p.lanes), t.Slices); slice++ {
+			for slice := base; slice < min(base+len(p.slots), t.Slices); slice++ {
 				p.turns = append(p.turns, turn{slice, round})
 			}
 		}
 	}
-	for i := range p.lanes {
-		p.open(&p.lanes[i], i)
-		if err := p.send(&p.lanes[i], 0); err != nil {
+	for i := range p.slots {
+		p.open(&p.slots[i], i)
+		if err := p.send(&p.slots[i], 0); err != nil {
 			return err
 		}
 	}
@@ -91,8 +91,8 @@ func (p *process) end() error {
 			return fmt.Errorf("%w: rank %d's message of %+v is never taken", ErrMessage, sender, queue[0].turn)
 		}
 	}
-	for i := range p.lanes {
-		if _, err := p.flush(&p.lanes[i], len(p.lanes[i].lent)); err != nil {
+	for i := range p.slots {
+		if _, err := p.flush(&p.slots[i], len(p.slots[i].lent)); err != nil {
 			return err
 		}
 	}
@@ -106,13 +106,13 @@ func (p *process) end() error {
 func (p *process) advance() error {
 	for len(p.turns) > 0 {
 		now := p.turns[0]
-		l, r := &p.lanes[now.slice%len(p.lanes)], &p.task.Plan.Rounds[now.round]
+		sl, r := &p.slots[now.slice%len(p.slots)], &p.task.Plan.Rounds[now.round]
 		if !p.flushed {
-			due := len(l.lent)
+			due := len(sl.lent)
 			if !p.task.Plan.Sliced || len(r.Recvs)+len(r.Locals) == 0 {
 				due -= len(r.Sends)
 			}
-			if left, err := p.flush(l, due); !left {
+			if left, err := p.flush(sl, due); !left {
 				return err
 			}
 			p.flushed = true
@@ -121,10 +121,10 @@ func (p *process) advance() error {
 				p.pending = append(p.pending, &r.Recvs[i])
 			}
 		}
-		if err := p.receive(l, r); err != nil || len(p.pending) > 0 {
+		if err := p.receive(sl, r); err != nil || len(p.pending) > 0 {
 			return err
 		}
-		if err := p.endTurn(l, now.round); err != nil {
+		if err := p.endTurn(sl, now.round); err != nil {
 			return err
 		}
 		p.turns, p.flushed = p.turns[1:], false
@@ -133,63 +133,63 @@ func (p *process) advance() error {
 	return nil
 }
 
-// endTurn runs a turn's local steps and starts its lane's next sends.
-func (p *process) endTurn(l *lane, round int) error {
+// endTurn runs a turn's local steps and starts its slot's next sends.
+func (p *process) endTurn(sl *slot, round int) error {
 	rounds := p.task.Plan.Rounds
 	for _, step := range rounds[round].Locals {
-		if err := p.local(l, step); err != nil {
+		if err := p.local(sl, step); err != nil {
 			return err
 		}
 	}
 	if round+1 < len(rounds) {
-		return p.send(l, round+1)
+		return p.send(sl, round+1)
 	}
-	if next := l.slice + len(p.lanes); next < p.task.Slices {
-		p.open(l, next)
-		return p.send(l, 0)
+	if next := sl.slice + len(p.slots); next < p.task.Slices {
+		p.open(sl, next)
+		return p.send(sl, 0)
 	}
 	return nil
 }
 
-func (p *process) send(l *lane, round int) error {
+func (p *process) send(sl *slot, round int) error {
 	for _, s := range p.task.Plan.Rounds[round].Sends {
 		if s.Peer == p.rank || s.Peer < 0 || s.Peer >= len(p.world.processes) || s.Sized && p.task.Plan.Sliced {
 			return fmt.Errorf("%w: cannot send %+v", ErrMessage, s)
 		}
-		m := &message{turn: turn{l.slice, round}, to: s.Peer, sized: s.Sized, heard: p.heard}
+		m := &message{turn: turn{sl.slice, round}, to: s.Peer, sized: s.Sized, heard: p.heard}
 		bytes := 0
 		for _, b := range s.Blocks {
-			cells := p.block(l, b)
+			cells := p.block(sl, b)
 			m.blocks, m.sources = append(m.blocks, slices.Clone(cells)), append(m.sources, cells)
 			bytes += len(cells) * p.unit(b)
 		}
 		peer := p.world.processes[s.Peer]
-		peer.queues[p.rank], l.lent = append(peer.queues[p.rank], m), append(l.lent, m)
+		peer.queues[p.rank], sl.lent = append(peer.queues[p.rank], m), append(sl.lent, m)
 		p.world.count(p.rank, m, bytes)
 	}
 	return nil
 }
 
-// flush reports whether a lane's first n sends have left, and if so drops them.
+// flush reports whether a slot's first n sends have left, and if so drops them.
 // A link holds one turn of a sliced plan, which is about a chunk, and nothing of
 // a plan whose messages may have any length.
-func (p *process) flush(l *lane, n int) (bool, error) {
-	for _, m := range l.lent[:n] {
+func (p *process) flush(sl *slot, n int) (bool, error) {
+	for _, m := range sl.lent[:n] {
 		if !m.taken && (!p.task.Plan.Sliced || p.world.processes[m.to].queues[p.rank][0].turn != m.turn) {
 			return false, nil
 		}
 	}
-	for _, m := range l.lent[:n] {
+	for _, m := range sl.lent[:n] {
 		if !slices.EqualFunc(m.blocks, m.sources, slices.Equal) {
 			return false, fmt.Errorf("%w: a block is written while it is being sent to rank %d", ErrHazard, m.to)
 		}
 	}
-	l.lent = l.lent[n:]
+	sl.lent = sl.lent[n:]
 	return true, nil
 }
 
 // receive takes those of the turn's messages that have come and may be taken.
-func (p *process) receive(l *lane, round *plan.Round) error {
+func (p *process) receive(sl *slot, round *plan.Round) error {
 	ordered := slices.ContainsFunc(round.Recvs, func(r plan.Recv) bool { return r.With != nil })
 	waiting := p.pending[:0]
 	for _, r := range p.pending {
@@ -208,7 +208,7 @@ func (p *process) receive(l *lane, round *plan.Round) error {
 			}
 			p.filled[b] = true
 		}
-		if err := p.store(l, r, m); err != nil {
+		if err := p.store(sl, r, m); err != nil {
 			return err
 		}
 		m.taken, p.queues[r.Peer], p.heard = true, queue[1:], new(big.Int).Or(p.heard, m.heard)

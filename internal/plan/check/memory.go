@@ -17,19 +17,19 @@ type memory struct {
 	writable []bool
 }
 
-// A lane holds one slice in flight, with its scratch.
-type lane struct {
+// A slot holds one slice in flight, with its scratch.
+type slot struct {
 	slice   int
 	scratch [][]term
 	lent    []*message
 }
 
 // open starts a slice on scratch that holds nothing.
-func (m *memory) open(l *lane, slice int) {
-	l.slice, l.scratch = slice, make([][]term, len(m.task.Scratch))
+func (m *memory) open(sl *slot, slice int) {
+	sl.slice, sl.scratch = slice, make([][]term, len(m.task.Scratch))
 	for i, s := range m.task.Scratch {
 		lo, hi := plan.Span(max(s.Units, 0), slice, m.task.Slices)
-		l.scratch[i] = make([]term, hi-lo)
+		sl.scratch[i] = make([]term, hi-lo)
 	}
 }
 
@@ -42,21 +42,21 @@ func (m *memory) locate(b []byte) (lo, hi int) {
 	return lo, lo + len(b)/m.task.Unit
 }
 
-func (m *memory) span(l *lane, b plan.Block) (lo, hi int) {
+func (m *memory) span(sl *slot, b plan.Block) (lo, hi int) {
 	blocks := m.task.In
 	if b.Space == plan.Out {
 		blocks = m.task.Out
 	}
 	first, end := m.locate(blocks[b.Index])
-	lo, hi = plan.Span(end-first, l.slice, m.task.Slices)
+	lo, hi = plan.Span(end-first, sl.slice, m.task.Slices)
 	return first + lo, first + hi
 }
 
-func (m *memory) block(l *lane, b plan.Block) []term {
+func (m *memory) block(sl *slot, b plan.Block) []term {
 	if b.Space == plan.Scratch {
-		return l.scratch[b.Index]
+		return sl.scratch[b.Index]
 	}
-	lo, hi := m.span(l, b)
+	lo, hi := m.span(sl, b)
 	return m.cells[lo:hi]
 }
 
@@ -72,14 +72,14 @@ func (m *memory) unit(b plan.Block) int {
 }
 
 // fit gives the length n to a block whose length comes from a message.
-func (m *memory) fit(l *lane, b plan.Block, n int) {
+func (m *memory) fit(sl *slot, b plan.Block, n int) {
 	if b.Space == plan.Scratch && m.task.Scratch[b.Index].Units == plan.FromMessage {
-		l.scratch[b.Index] = make([]term, n)
+		sl.scratch[b.Index] = make([]term, n)
 	}
 }
 
-func (m *memory) write(l *lane, b plan.Block, values []term) error {
-	dst := m.block(l, b)
+func (m *memory) write(sl *slot, b plan.Block, values []term) error {
+	dst := m.block(sl, b)
 	if len(dst) != len(values) {
 		return fmt.Errorf("%w: %d units for block %v, which has %d", ErrMessage, len(values), b, len(dst))
 	}
@@ -89,7 +89,7 @@ func (m *memory) write(l *lane, b plan.Block, values []term) error {
 		}
 	}
 	if b.Space != plan.Scratch {
-		for cell, end := m.span(l, b); cell < end; cell++ {
+		for cell, end := m.span(sl, b); cell < end; cell++ {
 			if b.Space == plan.In || !m.writable[cell] {
 				return fmt.Errorf("%w: block %v is not the call's to write", ErrHazard, b)
 			}
@@ -100,7 +100,7 @@ func (m *memory) write(l *lane, b plan.Block, values []term) error {
 }
 
 // compute writes x ∘ y, or another action's result on x, to a block.
-func (m *memory) compute(l *lane, dst plan.Block, action plan.Action, x, y []term) error {
+func (m *memory) compute(sl *slot, dst plan.Block, action plan.Action, x, y []term) error {
 	if action == plan.Combine && len(x) != len(y) {
 		return fmt.Errorf("%w: operands of %d and %d units", ErrMessage, len(x), len(y))
 	}
@@ -118,26 +118,26 @@ func (m *memory) compute(l *lane, dst plan.Block, action plan.Action, x, y []ter
 			return err
 		}
 	}
-	return m.write(l, dst, results)
+	return m.write(sl, dst, results)
 }
 
-func (m *memory) local(l *lane, step plan.Local) error {
+func (m *memory) local(sl *slot, step plan.Local) error {
 	switch step.Action {
 	case plan.Copy:
-		src := m.block(l, step.Left)
-		m.fit(l, step.Dst, len(src))
-		return m.write(l, step.Dst, src)
+		src := m.block(sl, step.Left)
+		m.fit(sl, step.Dst, len(src))
+		return m.write(sl, step.Dst, src)
 	case plan.Combine:
-		return m.compute(l, step.Dst, step.Action, m.block(l, step.Left), m.block(l, step.Right))
+		return m.compute(sl, step.Dst, step.Action, m.block(sl, step.Left), m.block(sl, step.Right))
 	case plan.Divide:
-		return m.compute(l, step.Dst, step.Action, m.block(l, step.Dst), nil)
+		return m.compute(sl, step.Dst, step.Action, m.block(sl, step.Dst), nil)
 	default:
-		return m.compute(l, step.Dst, step.Action, m.block(l, step.Left), nil)
+		return m.compute(sl, step.Dst, step.Action, m.block(sl, step.Left), nil)
 	}
 }
 
 // store puts a message in the blocks of the receive that takes it.
-func (m *memory) store(l *lane, r *plan.Recv, msg *message) error {
+func (m *memory) store(sl *slot, r *plan.Recv, msg *message) error {
 	if r.Sized != msg.sized || len(r.Into) != len(msg.blocks) {
 		return fmt.Errorf("%w: rank %d sent %d blocks, sized %t, for %+v", ErrMessage, r.Peer, len(msg.blocks), msg.sized, *r)
 	}
@@ -146,13 +146,13 @@ func (m *memory) store(l *lane, r *plan.Recv, msg *message) error {
 		switch incoming := msg.blocks[i]; {
 		case r.With == nil:
 			if r.Sized {
-				m.fit(l, b, len(incoming))
+				m.fit(sl, b, len(incoming))
 			}
-			err = m.write(l, b, incoming)
+			err = m.write(sl, b, incoming)
 		case r.IncomingLeft:
-			err = m.compute(l, b, plan.Combine, incoming, m.block(l, r.With[i]))
+			err = m.compute(sl, b, plan.Combine, incoming, m.block(sl, r.With[i]))
 		default:
-			err = m.compute(l, b, plan.Combine, m.block(l, r.With[i]), incoming)
+			err = m.compute(sl, b, plan.Combine, m.block(sl, r.With[i]), incoming)
 		}
 		if err != nil {
 			return err

@@ -87,7 +87,7 @@ func (w *World) count(from int, m *message, bytes int) {
 // Prove runs the tasks, once, and compares what they leave with what MPI
 // prescribes.
 func (w *World) Prove() error {
-	shared := func(t *plan.Task) any { return [...]any{t.Algorithm, t.Count, t.CountsHash, t.Slices, t.Plan.Lanes} }
+	shared := func(t *plan.Task) any { return [...]any{t.Algorithm, t.Count, t.CountsHash, t.Slices, t.Plan.Depth} }
 	for rank := range w.Tasks {
 		if own, first := shared(&w.Tasks[rank]), shared(&w.Tasks[0]); own != first {
 			return fmt.Errorf("%w: rank %d has the task %v, and rank 0 %v", ErrMessage, rank, own, first)

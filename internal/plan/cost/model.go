@@ -78,7 +78,7 @@ type profile struct {
 	// trips holds, for each rank, its first round with a send and its last with
 	// a receive. A slice in flight is replaced only after that span.
 	trips         [][2]int
-	slices, lanes int
+	slices, depth int
 }
 
 const (
@@ -115,7 +115,7 @@ func Predict(a *algo.Algorithm, call Call, n Network) Prediction {
 	}
 	rest := (pieces - 1) / pieces * n.transfer(p.total)
 	for _, trip := range p.trips {
-		rest = max(rest, float64((p.slices-1)/p.lanes)*(elapsed[trip[1]+1]-elapsed[trip[0]]))
+		rest = max(rest, float64((p.slices-1)/p.depth)*(elapsed[trip[1]+1]-elapsed[trip[0]]))
 	}
 	return Prediction{a, elapsed[len(p.rounds)] + rest, len(p.rounds), p.total.node}
 }
@@ -159,7 +159,7 @@ func (p *profile) add(a *algo.Algorithm, call Call, node []int) {
 			out.rounds, in.rounds = make([]load, len(rounds)), make([]load, len(rounds))
 		}
 		if p.rounds == nil {
-			p.rounds, p.lanes = make([]load, len(rounds)), cmp.Or(program.Plan.Lanes, 2)
+			p.rounds, p.depth = make([]load, len(rounds)), cmp.Or(program.Plan.Depth, 2)
 			p.slices = program.Slices(call.Bytes, int(block), 1, call.ChunkBytes)
 		}
 		for i, r := range rounds {

@@ -39,32 +39,32 @@ func (s *scratch) free() {
 	}
 }
 
-// openLanes gives each lane its first slice and its scratch.
-func (e *Executor) openLanes() {
+// openSlots gives each slot its first slice and its scratch.
+func (e *Executor) openSlots() {
 	t := e.task
-	count := min(cmp.Or(t.Plan.Lanes, defaultLanes), t.Slices)
-	e.lanes = slices.Grow(e.lanes[:0], count)[:count]
+	count := min(cmp.Or(t.Plan.Depth, defaultDepth), t.Slices)
+	e.slots = slices.Grow(e.slots[:0], count)[:count]
 
-	perLane := 0
+	perSlot := 0
 	for i := range t.Scratch {
-		perLane += padded(e.scratchSize(i))
+		perSlot += padded(e.scratchSize(i))
 	}
-	arena := e.memory.take(perLane * count)
-	for i := range e.lanes {
-		l := &e.lanes[i]
-		l.slice = i
+	arena := e.memory.take(perSlot * count)
+	for i := range e.slots {
+		sl := &e.slots[i]
+		sl.slice = i
 		for j := range t.Scratch {
 			n := e.scratchSize(j)
-			l.scratch = append(l.scratch, arena[:n:n])
+			sl.scratch = append(sl.scratch, arena[:n:n])
 			arena = arena[padded(n):]
 		}
 	}
 }
 
-func (e *Executor) closeLanes() {
-	for i := range e.lanes {
-		l := &e.lanes[i]
-		l.scratch, l.sending, l.sentBefore = emptied(l.scratch), emptied(l.sending), emptied(l.sentBefore)
+func (e *Executor) closeSlots() {
+	for i := range e.slots {
+		sl := &e.slots[i]
+		sl.scratch, sl.sending, sl.sentBefore = emptied(sl.scratch), emptied(sl.sending), emptied(sl.sentBefore)
 	}
 	e.memory.free()
 	e.task = nil
@@ -91,8 +91,8 @@ func (e *Executor) unit(b plan.Block) int {
 	return e.task.Unit
 }
 
-// bytes returns the lane's slice of a block.
-func (e *Executor) bytes(l *lane, b plan.Block) []byte {
+// bytes returns the slot's slice of a block.
+func (e *Executor) bytes(sl *slot, b plan.Block) []byte {
 	t := e.task
 	var whole []byte
 	switch b.Space {
@@ -102,28 +102,28 @@ func (e *Executor) bytes(l *lane, b plan.Block) []byte {
 		whole = t.Out[b.Index]
 	default:
 		if t.Slices == 1 {
-			return l.scratch[b.Index]
+			return sl.scratch[b.Index]
 		}
-		lo, hi := plan.Span(t.Scratch[b.Index].Units, l.slice, t.Slices)
-		return l.scratch[b.Index][:(hi-lo)*e.unit(b)]
+		lo, hi := plan.Span(t.Scratch[b.Index].Units, sl.slice, t.Slices)
+		return sl.scratch[b.Index][:(hi-lo)*e.unit(b)]
 	}
 	if t.Slices == 1 {
 		return whole
 	}
-	lo, hi := plan.Span(len(whole)/t.Unit, l.slice, t.Slices)
+	lo, hi := plan.Span(len(whole)/t.Unit, sl.slice, t.Slices)
 	return whole[lo*t.Unit : hi*t.Unit]
 }
 
 // fit gives a block the length n if it takes any, and otherwise checks it.
-func (e *Executor) fit(l *lane, b plan.Block, peer int, n uint64) error {
+func (e *Executor) fit(sl *slot, b plan.Block, peer int, n uint64) error {
 	if b.Space == plan.Scratch && e.task.Scratch[b.Index].Units == plan.FromMessage {
 		if n > maxRelayed {
 			return fmt.Errorf("%s relays blocks of up to %d bytes, and one has %d: choose a direct algorithm",
 				e.task.Algorithm, maxRelayed, n)
 		}
-		l.scratch[b.Index] = make([]byte, n)
+		sl.scratch[b.Index] = make([]byte, n)
 	}
-	if want := uint64(len(e.bytes(l, b))); n != want {
+	if want := uint64(len(e.bytes(sl, b))); n != want {
 		return &LengthError{Peer: peer, Sent: n, Want: want}
 	}
 	return nil

@@ -3,7 +3,7 @@
 //
 // A call is a fixed sequence of turns, one per slice and round, in the order
 // that [plan.Plan] gives. Sends never block: a turn's sends are queued as soon
-// as its slice's previous turn is over, so the other lanes' chunks travel
+// as its slice's previous turn is over, so the other slots' chunks travel
 // while this one is combined. Since every rank takes the turns in one order,
 // each port's chunks come in the order in which they are wanted, and the rank
 // that is furthest behind can always go on.
@@ -19,7 +19,7 @@ import (
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 )
 
-const defaultLanes = 2
+const defaultDepth = 2
 
 // maxLent is the longest message that a turn of a sliced plan may wait for,
 // since a link takes that much without the peer's help. Only huge elements
@@ -63,8 +63,8 @@ type Executor struct {
 	task    *plan.Task
 	header  chunk.Header
 	placing bool // ports may write the blocks themselves
-	lanes   []lane
-	copies  []receipt // of sends that no lane waits for
+	slots   []slot
+	copies  []receipt // of sends that no slot waits for
 	memory  scratch
 
 	blocks   [][]byte
@@ -74,8 +74,8 @@ type Executor struct {
 	carry    []byte
 }
 
-// A lane takes one slice at a time through the rounds.
-type lane struct {
+// A slot takes one slice at a time through the rounds.
+type slot struct {
 	slice   int
 	scratch [][]byte
 	lent    []receipt
@@ -104,12 +104,12 @@ func (e *Executor) Run(ctx context.Context, t *plan.Task, h chunk.Header) (err e
 	}()
 	e.task, e.header, e.placing = t, h, worthPlacing(t)
 	e.cutter.Size = t.Plan.ChunkBytes(e.chunkBytes)
-	e.openLanes()
+	e.openSlots()
 	if err := e.takeTurns(ctx); err != nil {
 		return err
 	}
-	for i := range e.lanes {
-		if err := settle(ctx, &e.lanes[i].lent, len(e.lanes[i].lent)); err != nil {
+	for i := range e.slots {
+		if err := settle(ctx, &e.slots[i].lent, len(e.slots[i].lent)); err != nil {
 			return err
 		}
 	}
@@ -117,7 +117,7 @@ func (e *Executor) Run(ctx context.Context, t *plan.Task, h chunk.Header) (err e
 		return err
 	}
 	copy(t.MoveTo, t.MoveFrom)
-	e.closeLanes()
+	e.closeSlots()
 	return nil
 }
 
@@ -126,23 +126,23 @@ func (e *Executor) takeTurns(ctx context.Context) error {
 	if len(rounds) == 0 {
 		return nil
 	}
-	for i := range e.lanes {
-		e.send(&e.lanes[i], &rounds[0])
+	for i := range e.slots {
+		e.send(&e.slots[i], &rounds[0])
 	}
-	for base := 0; base < slices; base += len(e.lanes) {
+	for base := 0; base < slices; base += len(e.slots) {
 		if err := e.net.Err(ctx); err != nil {
 			return err
 		}
 		for r := range rounds {
-			for i := range min(len(e.lanes), slices-base) {
-				l := &e.lanes[i]
-				if err := e.finish(ctx, l, &rounds[r]); err != nil {
+			for i := range min(len(e.slots), slices-base) {
+				sl := &e.slots[i]
+				if err := e.finish(ctx, sl, &rounds[r]); err != nil {
 					return err
 				}
 				if r+1 < len(rounds) {
-					e.send(l, &rounds[r+1])
-				} else if l.slice += len(e.lanes); l.slice < slices {
-					e.send(l, &rounds[0])
+					e.send(sl, &rounds[r+1])
+				} else if sl.slice += len(e.slots); sl.slice < slices {
+					e.send(sl, &rounds[0])
 				}
 			}
 		}
@@ -151,13 +151,13 @@ func (e *Executor) takeTurns(ctx context.Context) error {
 }
 
 // send queues a turn's messages, and says where those that it receives belong.
-func (e *Executor) send(l *lane, r *plan.Round) {
-	l.beginTurn()
+func (e *Executor) send(sl *slot, r *plan.Round) {
+	sl.beginTurn()
 	for i := range r.Sends {
 		s := &r.Sends[i]
 		port, size := e.net.Port(s.Peer), 0
 		for _, b := range s.Blocks {
-			p := e.bytes(l, b)
+			p := e.bytes(sl, b)
 			e.blocks, size = append(e.blocks, p), size+len(p)
 		}
 		if e.header.More = true; s.Sized {
@@ -168,24 +168,24 @@ func (e *Executor) send(l *lane, r *plan.Round) {
 			ticket := e.cutter.Send(port, &e.header, [][]byte{bytes.Join(e.blocks, nil)})
 			e.copies = append(e.copies, receipt{port, ticket})
 		} else {
-			e.lend(l, r, s.Peer, size)
+			e.lend(sl, r, s.Peer, size)
 		}
 		e.blocks = emptied(e.blocks)
 	}
 	if e.placing {
-		e.announce(l, r)
+		e.announce(sl, r)
 	}
 }
 
 // lend sends e.blocks, of that size, from where they are.
-func (e *Executor) lend(l *lane, r *plan.Round, peer, size int) {
+func (e *Executor) lend(sl *slot, r *plan.Round, peer, size int) {
 	if e.placing { // else the blocks are small, or relayed
-		if l.sending = append(l.sending, e.blocks...); e.pace(l, r, peer, size) {
+		if sl.sending = append(sl.sending, e.blocks...); e.pace(sl, r, peer, size) {
 			return
 		}
 	}
 	port := e.net.Port(peer)
-	l.lent = append(l.lent, receipt{port, e.cutter.Send(port, &e.header, e.blocks)})
+	sl.lent = append(sl.lent, receipt{port, e.cutter.Send(port, &e.header, e.blocks)})
 }
 
 const lengthSize = 8
@@ -199,21 +199,21 @@ func lengthsOf(blocks [][]byte) []byte {
 }
 
 // finish takes a turn's receives and local steps.
-func (e *Executor) finish(ctx context.Context, l *lane, r *plan.Round) error {
+func (e *Executor) finish(ctx context.Context, sl *slot, r *plan.Round) error {
 	// Nothing may be written while a port still reads it. A turn that writes
 	// nothing waits only for earlier turns, so as not to run far ahead.
-	due := len(l.lent)
+	due := len(sl.lent)
 	if !e.task.Plan.Sliced || len(r.Recvs)+len(r.Locals) == 0 {
-		due = l.earlier
+		due = sl.earlier
 	}
-	if err := settle(ctx, &l.lent, due); err != nil {
+	if err := settle(ctx, &sl.lent, due); err != nil {
 		return err
 	}
-	if err := e.receive(ctx, l, r); err != nil {
+	if err := e.receive(ctx, sl, r); err != nil {
 		return err
 	}
 	for i := range r.Locals {
-		if err := e.local(l, &r.Locals[i]); err != nil {
+		if err := e.local(sl, &r.Locals[i]); err != nil {
 			return err
 		}
 	}
@@ -231,32 +231,32 @@ func settle(ctx context.Context, list *[]receipt, n int) error {
 	return nil
 }
 
-func (e *Executor) local(l *lane, step *plan.Local) error {
-	k, dst := &e.task.Kernels, e.bytes(l, step.Dst)
+func (e *Executor) local(sl *slot, step *plan.Local) error {
+	k, dst := &e.task.Kernels, e.bytes(sl, step.Dst)
 	if step.Action == plan.Copy {
-		return e.copyBlock(l, step.Dst, e.bytes(l, step.Left))
+		return e.copyBlock(sl, step.Dst, e.bytes(sl, step.Left))
 	}
 	if len(dst) == 0 {
 		return nil
 	}
 	switch step.Action {
 	case plan.Combine:
-		k.Combine(dst, e.bytes(l, step.Left), e.bytes(l, step.Right))
+		k.Combine(dst, e.bytes(sl, step.Left), e.bytes(sl, step.Right))
 	case plan.Widen:
-		k.Widen(dst, e.bytes(l, step.Left))
+		k.Widen(dst, e.bytes(sl, step.Left))
 	case plan.Narrow:
-		k.Narrow(dst, e.bytes(l, step.Left))
+		k.Narrow(dst, e.bytes(sl, step.Left))
 	default:
 		k.Divide(dst, e.task.Divisor)
 	}
 	return nil
 }
 
-func (e *Executor) copyBlock(l *lane, to plan.Block, src []byte) error {
-	if err := e.fit(l, to, -1, uint64(len(src))); err != nil {
+func (e *Executor) copyBlock(sl *slot, to plan.Block, src []byte) error {
+	if err := e.fit(sl, to, -1, uint64(len(src))); err != nil {
 		return err
 	}
-	if dst := e.bytes(l, to); len(dst) > 0 && &dst[0] != &src[0] {
+	if dst := e.bytes(sl, to); len(dst) > 0 && &dst[0] != &src[0] {
 		copy(dst, src)
 	}
 	return nil

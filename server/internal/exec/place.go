@@ -20,22 +20,22 @@ func worthPlacing(t *plan.Task) bool {
 
 // beginTurn forgets what ports have done reading. A turn that has ended has
 // waited for all sends but its own.
-func (l *lane) beginTurn() {
-	l.sending, l.sentBefore = emptied(l.sentBefore), l.sending
-	if l.earlier = len(l.lent); l.earlier == 0 {
-		l.sentBefore = emptied(l.sentBefore)
+func (sl *slot) beginTurn() {
+	sl.sending, sl.sentBefore = emptied(sl.sentBefore), sl.sending
+	if sl.earlier = len(sl.lent); sl.earlier == 0 {
+		sl.sentBefore = emptied(sl.sentBefore)
 	}
 }
 
 // announce tells the ports of a turn's messages, and offers them the blocks that
 // may be written from now on. Turns begin in the order in which they end, which
 // is the order of each port's messages.
-func (e *Executor) announce(l *lane, r *plan.Round) {
+func (e *Executor) announce(sl *slot, r *plan.Round) {
 	recvs, ordered := r.Recvs, r.Combines()
 	for i := range recvs {
 		port := e.net.Port(recvs[i].Peer)
 		for _, b := range recvs[i].Into {
-			if p := e.bytes(l, b); ordered || len(p) < chunk.MinPlaced || e.beingSent(l, p) {
+			if p := e.bytes(sl, b); ordered || len(p) < chunk.MinPlaced || e.beingSent(sl, p) {
 				port.Expect(len(p), nil)
 			} else {
 				port.Expect(len(p), p)
@@ -44,8 +44,8 @@ func (e *Executor) announce(l *lane, r *plan.Round) {
 	}
 }
 
-func (e *Executor) beingSent(l *lane, p []byte) bool {
+func (e *Executor) beingSent(sl *slot, p []byte) bool {
 	overlaps := func(q []byte) bool { return unsafeslice.Overlap(p, q) }
 	// Only a sliced plan may write what the same turn sends.
-	return slices.ContainsFunc(l.sentBefore, overlaps) || e.task.Plan.Sliced && slices.ContainsFunc(l.sending, overlaps)
+	return slices.ContainsFunc(sl.sentBefore, overlaps) || e.task.Plan.Sliced && slices.ContainsFunc(sl.sending, overlaps)
 }

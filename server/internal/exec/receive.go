@@ -25,13 +25,13 @@ type arrival struct {
 }
 
 // receive takes a turn's messages.
-func (e *Executor) receive(ctx context.Context, l *lane, round *plan.Round) error {
+func (e *Executor) receive(ctx context.Context, sl *slot, round *plan.Round) error {
 	recvs, ordered := round.Recvs, round.Combines()
 	pending := e.arrivals[:0]
 	for i := range recvs {
 		r := &recvs[i]
 		pending = append(pending, arrival{Recv: r, port: e.net.Port(r.Peer), sizing: r.Sized})
-		e.expect(l, &pending[i])
+		e.expect(sl, &pending[i])
 	}
 	e.arrivals = pending
 	defer clear(e.arrivals)
@@ -42,7 +42,7 @@ func (e *Executor) receive(ctx context.Context, l *lane, round *plan.Round) erro
 		for i := range pending {
 			a := &pending[i]
 			if e.serving[a.Peer] != e.pass && (!ordered || len(waiting) == 0) {
-				done, err := e.drain(l, a)
+				done, err := e.drain(sl, a)
 				if err != nil {
 					return err
 				}
@@ -60,30 +60,30 @@ func (e *Executor) receive(ctx context.Context, l *lane, round *plan.Round) erro
 				return err
 			}
 		case !pending[0].port.Poll():
-			e.advance(l)
+			e.advance(sl)
 		}
 	}
 	if len(e.pacer.outflows) > 0 {
-		e.endPacing(l)
+		e.endPacing(sl)
 	}
 	return nil
 }
 
 // expect works out the length of the message that a takes next.
-func (e *Executor) expect(l *lane, a *arrival) {
+func (e *Executor) expect(sl *slot, a *arrival) {
 	a.total = 0
 	if a.sizing {
 		a.total = lengthSize * len(a.Into)
 	} else {
 		for _, b := range a.Into {
-			a.total += len(e.bytes(l, b))
+			a.total += len(e.bytes(sl, b))
 		}
 	}
 	a.left = a.total
 }
 
 // drain takes the chunks that have come, and reports whether a is complete.
-func (e *Executor) drain(l *lane, a *arrival) (bool, error) {
+func (e *Executor) drain(sl *slot, a *arrival) (bool, error) {
 	for c := a.port.Peek(); c != nil; c = a.port.Peek() {
 		if err := e.check(a, c); err != nil {
 			return false, err
@@ -92,12 +92,12 @@ func (e *Executor) drain(l *lane, a *arrival) (bool, error) {
 			if a.sizing {
 				a.lengths = append(a.lengths, p...)
 			} else {
-				e.store(l, a, p)
+				e.store(sl, a, p)
 			}
 		}
 		n := c.Len
 		a.port.Pop()
-		e.answer(l, a.Peer, n)
+		e.answer(sl, a.Peer, n)
 		if a.left -= n; a.left > 0 {
 			continue
 		}
@@ -105,12 +105,12 @@ func (e *Executor) drain(l *lane, a *arrival) (bool, error) {
 			return true, nil
 		}
 		for i, b := range a.Into {
-			if err := e.fit(l, b, -1, binary.LittleEndian.Uint64(a.lengths[i*lengthSize:])); err != nil {
+			if err := e.fit(sl, b, -1, binary.LittleEndian.Uint64(a.lengths[i*lengthSize:])); err != nil {
 				return false, err
 			}
 		}
 		a.sizing = false
-		e.expect(l, a)
+		e.expect(sl, a)
 	}
 	return false, nil
 }
@@ -131,13 +131,13 @@ func (e *Executor) check(a *arrival, c *chunk.Chunk) error {
 }
 
 // store copies or combines one piece of a message into its blocks.
-func (e *Executor) store(l *lane, a *arrival, p []byte) {
+func (e *Executor) store(sl *slot, a *arrival, p []byte) {
 	for len(p) > 0 {
 		for len(a.dst) == 0 {
 			b := a.Into[a.next]
-			a.dst, a.unit = e.bytes(l, b), e.unit(b)
+			a.dst, a.unit = e.bytes(sl, b), e.unit(b)
 			if a.With != nil {
-				a.with = e.bytes(l, a.With[a.next])
+				a.with = e.bytes(sl, a.With[a.next])
 			}
 			a.next++
 		}

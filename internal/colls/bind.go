@@ -34,9 +34,9 @@ func (p *Planner) bindVector(c *Call, program *algo.Program, t *plan.Task) {
 	case Exscan:
 		t.Divisor = rank
 	}
-	units := len(send) / t.Unit
-	t.Count = int64(len(send) / c.Type.Size())
-	t.Slices = program.Slices(units, (units+parts-1)/parts, t.Unit, p.chunkBytes)
+	units := plan.Units(len(send), t.Unit)
+	t.Count = int64(plan.Units(len(send), c.Type.Size()))
+	t.Slices = program.Slices(units, plan.Units(units+parts-1, parts), t.Unit, p.chunkBytes)
 	bindScratchLikeInput(program, t)
 }
 
@@ -55,7 +55,7 @@ func (p *Planner) bindReduceScatter(c *Call, program *algo.Program, inPlace bool
 
 func bindScratchLikeInput(program *algo.Program, t *plan.Task) {
 	for _, s := range program.Scratch {
-		t.Scratch = append(t.Scratch, plan.ScratchBlock{Units: len(t.In[s.Part]) / t.Unit, Wide: s.Wide})
+		t.Scratch = append(t.Scratch, plan.ScratchBlock{Units: plan.Units(len(t.In[s.Part]), t.Unit), Wide: s.Wide})
 	}
 }
 
@@ -97,8 +97,8 @@ func (p *Planner) bindBlocks(c *Call, program *algo.Program, t *plan.Task) {
 	if c.Kind == Allgatherv {
 		block = bindCounts(c.RecvLayout.Counts, t) * element
 	} else if collectives[c.Kind].Measured {
-		block = total / size
-		t.Count = int64(block / element)
+		block = plan.Units(total, size)
+		t.Count = int64(plan.Units(block, element))
 	}
 	t.Slices = program.Slices(total, block, 1, p.chunkBytes)
 	for range program.Scratch {
@@ -123,9 +123,9 @@ func appendParts(blocks [][]byte, buf []byte, parts, unit int) [][]byte {
 	if parts == 1 {
 		return append(blocks, buf)
 	}
-	lo := 0
+	lo, units := 0, plan.Units(len(buf), unit)
 	for i := range parts {
-		hi := algo.Bound(len(buf)/unit, i+1, parts) * unit
+		hi := algo.Bound(units, i+1, parts) * unit
 		blocks, lo = append(blocks, buf[lo:hi]), hi
 	}
 	return blocks

@@ -3,6 +3,7 @@ package colls
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
 	"github.com/rankmesh/rankmesh/internal/plan"
@@ -20,7 +21,14 @@ type Planner struct {
 	chunkBytes int
 
 	mu       sync.Mutex
-	programs map[programKey]*algo.Program
+	programs map[programKey]*cachedProgram
+	// latest spares the lock and the map when a collective runs as it last did.
+	latest [len(kindNames)]atomic.Pointer[cachedProgram]
+}
+
+type cachedProgram struct {
+	*algo.Program
+	key programKey
 }
 
 type programKey struct {
@@ -37,7 +45,7 @@ func NewPlanner(p Place, rules *Rules, chunkBytes int) *Planner {
 	}
 	return &Planner{
 		place: p, algoPlace: algoPlace, clustered: algoPlace.Clustered(), rules: rules, chunkBytes: chunkBytes,
-		programs: map[programKey]*algo.Program{},
+		programs: map[programKey]*cachedProgram{},
 	}
 }
 
@@ -70,7 +78,7 @@ func (p *Planner) Prepare(c *Call, t *plan.Task) error {
 	if err != nil {
 		return err
 	}
-	program := p.program(a, v)
+	program := p.program(c.Kind, programKey{a, v})
 	t.Plan, t.Algorithm = &program.Plan, a.Name
 	p.bind(c, program, v.InPlace, t)
 	return nil
@@ -118,14 +126,17 @@ func (p *Planner) choose(c *Call, q algo.Query) (*algo.Algorithm, error) {
 	return collective.Choose(q), nil
 }
 
-func (p *Planner) program(a *algo.Algorithm, v algo.Variant) *algo.Program {
+func (p *Planner) program(kind Kind, key programKey) *algo.Program {
+	if latest := p.latest[kind].Load(); latest != nil && latest.key == key {
+		return latest.Program
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	key := programKey{a, v}
 	program := p.programs[key]
 	if program == nil {
-		program = a.Build(p.algoPlace, v)
+		program = &cachedProgram{key.algorithm.Build(p.algoPlace, key.variant), key}
 		p.programs[key] = program
 	}
-	return program
+	p.latest[kind].Store(program)
+	return program.Program
 }

@@ -37,13 +37,15 @@ const (
 var (
 	float16Type  = Type{"float16", 2, kernel.Float32}
 	bfloat16Type = Type{"bfloat16", 2, kernel.Float32}
+	float32Type  = Type{"float32", 4, kernel.Float32}
+	float64Type  = Type{"float64", 8, kernel.Float64}
 	// Other libraries declare their half floats as a named uint16.
 	namedUint16Type = Type{"named-uint16", 2, kernel.Uint16}
 
 	basicTypes = []Type{
 		{"int8", 1, kernel.Int8}, {"int16", 2, kernel.Int16}, {"int32", 4, kernel.Int32}, {"int64", 8, kernel.Int64},
 		{"uint8", 1, kernel.Uint8}, {"uint16", 2, kernel.Uint16}, {"uint32", 4, kernel.Uint32}, {"uint64", 8, kernel.Uint64},
-		float16Type, bfloat16Type, {"float32", 4, kernel.Float32}, {"float64", 8, kernel.Float64},
+		float16Type, bfloat16Type, float32Type, float64Type,
 		{"bool", 1, kernel.Bool}, {"complex64", 8, kernel.None}, {"complex128", 16, kernel.None}, namedUint16Type,
 	}
 	typeAliases = map[string]string{
@@ -56,6 +58,12 @@ var (
 
 // TypeOf returns the Type of T, which must hold no pointers.
 func TypeOf[T any]() (Type, error) {
+	switch any((*T)(nil)).(type) { // the commonest types skip the cache's hashing
+	case *float32:
+		return float32Type, nil
+	case *float64:
+		return float64Type, nil
+	}
 	goType := reflect.TypeFor[T]()
 	cached, _ := typeCache.Load(goType)
 	if t, ok := cached.(Type); ok {

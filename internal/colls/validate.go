@@ -4,6 +4,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/plan"
 	"github.com/rankmesh/rankmesh/internal/unsafeslice"
 )
 
@@ -80,13 +81,13 @@ type argument struct {
 	elementSize int
 }
 
-func (a argument) len() int { return len(a.data) / a.elementSize }
+func (a argument) len() int { return plan.Units(len(a.data), a.elementSize) }
 
 // written reports whether the call writes the buffer.
 func (a argument) written() bool { return a.name == "recv" }
 
 func (a argument) checkWhole() error {
-	if len(a.data)%a.elementSize != 0 {
+	if a.len()*a.elementSize != len(a.data) {
 		return fault.Invalid("a buffer of %d bytes does not hold a whole number of %d-byte elements; check its type and length", len(a.data), a.elementSize)
 	}
 	return nil
@@ -161,7 +162,7 @@ func checkBlocksOf(one, all argument, blocks int, peer string) error {
 	if err := checkBothWhole(one, all); err != nil {
 		return err
 	}
-	if all.len()%blocks != 0 || all.len()/blocks != one.len() {
+	if int64(all.len()) != int64(blocks)*int64(one.len()) {
 		return fault.Invalid("len(%s) is %d; make it %d × %d, which is len(%s) for each %s", all.name, all.len(), blocks, one.len(), one.name, peer)
 	}
 	return nil

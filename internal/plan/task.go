@@ -1,5 +1,7 @@
 package plan
 
+import "math/bits"
+
 // FromMessage is the length of a scratch block that a sized receive fills.
 const FromMessage = -1
 
@@ -54,11 +56,20 @@ const WideUnit = 4
 // Span returns the units lo up to hi that make slice s of a block of n units.
 // Blocks of equal length are cut alike, whatever their unit.
 func Span(n, s, slices int) (lo, hi int) {
-	each := (n + slices - 1) / slices
+	each := Units(n+slices-1, slices)
 	if each >= 1024 {
 		each = (each + 63) &^ 63 // keeps slices on cache lines
 	}
 	return min(s*each, n), min((s+1)*each, n)
+}
+
+// Units returns how many whole units are in so many bytes. A unit is mostly a power
+// of two, and on some processors a division takes as long as a cache miss.
+func Units(bytes, unit int) int {
+	if unit&(unit-1) == 0 {
+		return bytes >> bits.TrailingZeros(uint(unit))
+	}
+	return bytes / unit
 }
 
 // Release drops the task's references to the caller's memory.

@@ -18,6 +18,7 @@ type Collective struct {
 	Algorithms []*Algorithm
 
 	load, keep func(*builder)
+	choices    []choice // its rows of the defaults
 }
 
 var (

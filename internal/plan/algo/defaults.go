@@ -31,6 +31,12 @@ type Threshold struct {
 	Algorithm          string
 }
 
+// A choice is a row whose algorithm has been looked up, so that no call has to.
+type choice struct {
+	Threshold
+	algorithm *Algorithm
+}
+
 const (
 	kib = 1 << 10
 	mib = 1 << 20
@@ -130,14 +136,12 @@ func (c *Collective) Defaults() []Threshold { return defaults[c] }
 
 // Choose returns the default algorithm for a call.
 func (c *Collective) Choose(q Query) *Algorithm {
-	for _, t := range defaults[c] {
-		switch {
+	for i := range c.choices {
+		switch t := &c.choices[i]; {
 		case t.When == halves && !q.Half, t.When == clustered && !q.Clustered, t.When == binary && !powerOfTwo(q.Ranks):
 		case t.MaxRanks != 0 && q.Ranks > t.MaxRanks, t.MaxBytes != 0 && q.Bytes > t.MaxBytes:
-		default:
-			if a := c.lookUp(t.Algorithm); a.Suits(q) {
-				return a
-			}
+		case t.algorithm.Suits(q):
+			return t.algorithm
 		}
 	}
 	panic("algo: the defaults of " + c.Name + " do not end in an ordered algorithm without limits")

@@ -72,7 +72,11 @@ func (a *Algorithm) Build(p Place, v Variant) *Program {
 // Bound returns where part i of count units begins. Parts differ by one unit at
 // most, and may be empty.
 func Bound(count, i, parts int) int {
-	return count/parts*i + int(int64(count%parts)*int64(i)/int64(parts))
+	each := plan.Units(count, parts)
+	if rest := count - each*parts; rest > 0 {
+		return each*i + int(int64(rest)*int64(i)/int64(parts))
+	}
+	return each * i
 }
 
 // slotScratch bounds the scratch of one slice in flight, in bytes.
@@ -88,7 +92,11 @@ func (p *Program) Slices(total, longest, unit, chunkBytes int) int {
 	if p.wideWire {
 		wireUnit = plan.WideUnit
 	}
-	units := p.Plan.ChunkBytes(chunkBytes) / wireUnit / min(p.Widest, ceilDiv(total, longest))
+	chunkBytes = p.Plan.ChunkBytes(chunkBytes)
+	if 2*int64(longest)*int64(wireUnit)*int64(max(p.Widest, p.Spare)) <= int64(min(chunkBytes, slotScratch)) {
+		return 1 // as below, but those divisions would show in a small call's time
+	}
+	units := chunkBytes / wireUnit / min(p.Widest, ceilDiv(total, longest))
 	if p.Spare > 0 {
 		units = min(units, slotScratch/unit/p.Spare)
 	}

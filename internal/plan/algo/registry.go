@@ -52,6 +52,11 @@ func init() {
 			}
 		}
 	}
+	for c, rows := range defaults {
+		for _, row := range rows {
+			c.choices = append(c.choices, choice{row, c.lookUp(row.Algorithm)})
+		}
+	}
 }
 
 // Selector reports whether the algorithm only chooses among the others.

@@ -40,21 +40,22 @@ type entry struct {
 // Begin records the next call, and returns the header for its chunks.
 func (l *Log) Begin(d *Descriptor, now time.Time) chunk.Header {
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	before := l.entries[l.begun%capacity].history
 	l.begun++
 	e := &l.entries[l.begun%capacity]
-	*e = entry{call: d.Append(e.call[:0]), start: now}
+	e.call, e.start, e.elapsed, e.err = d.Append(e.call[:0]), now, 0, nil
 	e.history = before*historyMultiplier + xxhash.Sum64(e.call)
-	return chunk.Header{Seq: l.begun, History: e.history, Call: e.call}
+	header := chunk.Header{Seq: l.begun, History: e.history, Call: e.call}
+	l.mu.Unlock()
+	return header
 }
 
 // End records how the latest call went.
 func (l *Log) End(elapsed time.Duration, err error) {
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	e := &l.entries[l.begun%capacity]
 	l.ended, e.elapsed, e.err = l.begun, elapsed, err
+	l.mu.Unlock()
 }
 
 // Counts returns how many calls have begun and how many have ended.

@@ -1,6 +1,7 @@
 package calllog
 
 import (
+	"encoding/binary"
 	"fmt"
 	"strconv"
 	"strings"
@@ -29,13 +30,19 @@ func (d *Descriptor) Append(b []byte) []byte {
 	b = appendText(b, 1, d.Collective)
 	b = appendText(b, 2, d.Type)
 	b = appendText(b, 3, d.Op)
-	b = protowire.AppendVarint(protowire.AppendTag(b, 4, protowire.VarintType), uint64(d.Root))
-	b = protowire.AppendVarint(protowire.AppendTag(b, 5, protowire.VarintType), uint64(d.Count))
+	b = binary.AppendUvarint(append(b, tag(4, protowire.VarintType)), uint64(d.Root))
+	b = binary.AppendUvarint(append(b, tag(5, protowire.VarintType)), uint64(d.Count))
 	if d.CountsHash != 0 {
-		b = protowire.AppendFixed64(protowire.AppendTag(b, 6, protowire.Fixed64Type), d.CountsHash)
+		b = protowire.AppendFixed64(append(b, tag(6, protowire.Fixed64Type)), d.CountsHash)
 	}
 	b = appendText(b, 7, d.Label)
 	return appendText(b, 8, d.Algorithm)
+}
+
+// tag returns the one byte that begins a field numbered below 16. Unlike protowire's
+// appending of varints, it and binary's are inlined.
+func tag(field protowire.Number, kind protowire.Type) byte {
+	return byte(protowire.EncodeTag(field, kind))
 }
 
 func appendText(b []byte, field protowire.Number, s string) []byte {
@@ -45,7 +52,7 @@ func appendText(b []byte, field protowire.Number, s string) []byte {
 	if len(s) > maxText {
 		s = fmt.Sprintf("%s…%x", strings.ToValidUTF8(s[:maxText], ""), xxhash.Sum64String(s))
 	}
-	return protowire.AppendString(protowire.AppendTag(b, field, protowire.BytesType), s)
+	return append(binary.AppendUvarint(append(b, tag(field, protowire.BytesType)), uint64(len(s))), s...)
 }
 
 // Decode reads what Append wrote. Malformed bytes give the collective

@@ -110,7 +110,7 @@ func (e *Executor) bytes(sl *slot, b plan.Block) []byte {
 	if t.Slices == 1 {
 		return whole
 	}
-	lo, hi := plan.Span(len(whole)/t.Unit, sl.slice, t.Slices)
+	lo, hi := plan.Span(plan.Units(len(whole), t.Unit), sl.slice, t.Slices)
 	return whole[lo*t.Unit : hi*t.Unit]
 }
 

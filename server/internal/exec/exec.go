@@ -72,6 +72,8 @@ type Executor struct {
 	serving  []uint64 // by peer, the pass in which one of its messages was awaited
 	pass     uint64
 	carry    []byte
+
+	operating bool // the operator is running
 }
 
 // A slot takes one slice at a time through the rounds.
@@ -98,8 +100,11 @@ func New(net Network, size, chunkBytes int) *Executor {
 // ports may still be using the task's buffers, and the executor is spent.
 func (e *Executor) Run(ctx context.Context, t *plan.Task, h chunk.Header) (err error) {
 	defer func() {
-		if v := recover(); v != nil { // the operator is the caller's code
-			err = fmt.Errorf("the call panicked: %v", v)
+		if !e.operating {
+			return
+		}
+		if v := recover(); v != nil {
+			err = fmt.Errorf("the operator panicked: %v", v)
 		}
 	}()
 	e.task, e.header, e.placing = t, h, worthPlacing(t)
@@ -241,7 +246,7 @@ func (e *Executor) local(sl *slot, step *plan.Local) error {
 	}
 	switch step.Action {
 	case plan.Combine:
-		k.Combine(dst, e.bytes(sl, step.Left), e.bytes(sl, step.Right))
+		e.operate(dst, e.bytes(sl, step.Left), e.bytes(sl, step.Right))
 	case plan.Widen:
 		k.Widen(dst, e.bytes(sl, step.Left))
 	case plan.Narrow:
@@ -250,6 +255,14 @@ func (e *Executor) local(sl *slot, step *plan.Local) error {
 		k.Divide(dst, e.task.Divisor)
 	}
 	return nil
+}
+
+// operate applies the operator. That may be the caller's code, so a panic in it, unlike
+// any other, is only the call's error.
+func (e *Executor) operate(dst, left, right []byte) {
+	e.operating = true
+	e.task.Kernels.Combine(dst, left, right)
+	e.operating = false
 }
 
 func (e *Executor) copyBlock(sl *slot, to plan.Block, src []byte) error {

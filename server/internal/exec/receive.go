@@ -154,8 +154,8 @@ func (e *Executor) store(sl *slot, a *arrival, p []byte) {
 // straddle pieces or lie askew go through e.carry, which is aligned.
 func (e *Executor) combine(a *arrival, p []byte) int {
 	n := min(len(p), len(a.dst))
-	if alignment := min(a.unit&-a.unit, 8); len(e.carry) == 0 && n >= a.unit && unsafeslice.Addr(p)%uintptr(alignment) == 0 {
-		n -= n % a.unit
+	if alignment := min(a.unit&-a.unit, 8); len(e.carry) == 0 && n >= a.unit && unsafeslice.Addr(p)&uintptr(alignment-1) == 0 {
+		n = plan.Units(n, a.unit) * a.unit
 		e.apply(a, p[:n])
 		return n
 	}
@@ -175,9 +175,9 @@ func (e *Executor) combine(a *arrival, p []byte) int {
 func (e *Executor) apply(a *arrival, incoming []byte) {
 	n := len(incoming)
 	if a.IncomingLeft {
-		e.task.Kernels.Combine(a.dst[:n], incoming, a.with[:n])
+		e.operate(a.dst[:n], incoming, a.with[:n])
 	} else {
-		e.task.Kernels.Combine(a.dst[:n], a.with[:n], incoming)
+		e.operate(a.dst[:n], a.with[:n], incoming)
 	}
 	a.dst, a.with = a.dst[n:], a.with[n:]
 }

@@ -77,18 +77,7 @@ func slowLink(members []Member, excess []float64) linkVerdict {
 	for _, f := range flows {
 		out[f.sender], in[f.target] = out[f.sender].plus(f.rate, max(f.anyBacklog, f.backlog)), in[f.target].plus(f.rate, f.backlog)
 	}
-	// A healthy link reaches the upper quartile: a slow host spoils up to half of
-	// the flows, since acknowledgements cross its link too.
-	var speeds []float64
-	largest := slices.MaxFunc(flows, func(a, b flow) int { return cmp.Compare(a.rate, b.rate) })
-	for _, f := range flows {
-		if f.rate >= minTraffic*largest.rate {
-			speeds = append(speeds, f.rate/(f.backlog+unseenSamples*f.sample))
-		}
-	}
-	slices.Sort(speeds)
-	healthy := speeds[len(speeds)*3/4]
-
+	healthy := healthySpeed(flows)
 	var slow []flow
 	for _, f := range flows {
 		if f.backlog < max(minBacklog, minSamples*f.sample) {
@@ -109,6 +98,21 @@ func slowLink(members []Member, excess []float64) linkVerdict {
 		return linkVerdict{}
 	}
 	return blame(slow, slices.MaxFunc(slow, byBacklog))
+}
+
+// healthySpeed returns what the fastest third of the flows carry while they are
+// backlogged. A slow host can spoil all the others, since acknowledgements cross
+// its link too. They are pooled, as a fast flow is seldom seen with a backlog.
+func healthySpeed(flows []flow) float64 {
+	largest := slices.MaxFunc(flows, func(a, b flow) int { return cmp.Compare(a.rate, b.rate) })
+	flows = slices.DeleteFunc(slices.Clone(flows), func(f flow) bool { return f.rate < minTraffic*largest.rate })
+	unseen := unseenSamples * largest.sample
+	slices.SortFunc(flows, func(a, b flow) int { return cmp.Compare(b.rate/(b.backlog+unseen), a.rate/(a.backlog+unseen)) })
+	rate, backlog := 0.0, unseen
+	for _, f := range flows[:(len(flows)+2)/3] {
+		rate, backlog = rate+f.rate, backlog+f.backlog
+	}
+	return rate / backlog
 }
 
 // blame names the end of the worst flow at which more slow flows meet, or both

@@ -29,17 +29,17 @@ func TestEtcdMemberRejoinsWithoutItsVolume(t *testing.T) {
 	}
 	// No other test listens on this address, so its free ports stay free.
 	var urls []string
-	for range 6 {
+	for range 8 {
 		l, err := net.Listen("tcp", "127.0.0.77:0")
 		check(err)
 		urls = append(urls, "http://"+l.Addr().String())
 		check(l.Close())
 	}
-	clients, peers, dir := urls[:3], urls[3:], t.TempDir()
+	clients, peers, dir := urls[:4], urls[4:], t.TempDir()
 	start := func(i int) *testbed.Process {
 		name := fmt.Sprint("m", i)
 		p, err := testbed.Start(name, []string{
-			"RANKMESH_ETCD_REJOIN=true", "RANKMESH_ETCD=" + strings.Join(clients, ","),
+			"RANKMESH_ETCD_REJOIN=true", "RANKMESH_ETCD=" + strings.Join(clients[:3], ","),
 			fmt.Sprintf("ETCD_INITIAL_CLUSTER=m0=%s,m1=%s,m2=%s", peers[0], peers[1], peers[2]),
 		}, programs.Path(testbed.Rankmesh), "etcd", "--name", name, "--data-dir", dir+"/"+name, "--unsafe-no-fsync",
 			"--listen-client-urls", clients[i], "--advertise-client-urls", clients[i],
@@ -55,10 +55,13 @@ func TestEtcdMemberRejoinsWithoutItsVolume(t *testing.T) {
 	}
 	members := []*testbed.Process{start(0), start(1), start(2)}
 	serve(members[2])
-	client, err := clientv3.New(clientv3.Config{Endpoints: clients[2:], Logger: zap.NewNop()})
+	client, err := clientv3.New(clientv3.Config{Endpoints: clients[2:3], Logger: zap.NewNop()})
 	check(err)
 	defer client.Close()
 	_, err = client.Put(ctx, "key", "kept")
+	check(err)
+
+	_, err = start(3).Await(ctx, `"m3" is not among the members`)
 	check(err)
 
 	members[2].Kill()

@@ -38,6 +38,10 @@ func rejoin(ctx context.Context, log io.Writer, args []string) ([]string, error)
 	if wal.Exist(cmp.Or(etcdFlag(args, "wal-dir"), filepath.Join(dir, "member", "wal"))) {
 		return args, nil
 	}
+	// Otherwise a pod too many would enlarge the quorum, and take it along when it went.
+	if members := etcdFlag(args, "initial-cluster"); members != "" && !strings.Contains(","+members, ","+name+"=") {
+		return nil, usageError{fmt.Errorf("%q is not among the members in --initial-cluster, %s: RANKMESH_ETCD_REJOIN replaces a member, and adds none", name, members)}
+	}
 
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()

@@ -33,6 +33,10 @@ func Rejoin(ctx context.Context, cluster clientv3.Cluster, name string, peerURLs
 		if err == nil {
 			i := slices.IndexFunc(list.Members, func(m *etcdserverpb.Member) bool { return slices.Contains(m.PeerURLs, peerURLs[0]) })
 			switch {
+			case i < 0 && len(list.Members) == 1:
+				// It would have no quorum until the new member had started.
+				cancel()
+				return "", fmt.Errorf("the running etcd has only one member, and %q is not it: a cluster cannot grow this way", name)
 			case i < 0:
 				_, err = cluster.MemberAdd(call, peerURLs)
 			case len(list.Members[i].ClientURLs) > 0: // it has run before

@@ -13,8 +13,9 @@ const (
 	// recordBytes is the most plaintext in a TLS record.
 	recordBytes = 16 << 10
 	// batchBytes is how much is encrypted before it is written. More would leave
-	// the cache, and keep the peer waiting; less would cost system calls.
-	batchBytes = 8 * recordBytes
+	// the cache, and keep the peer waiting; less would cost system calls. With
+	// their overhead, 8 records would spill a few bytes into a third 64 KiB segment.
+	batchBytes = 7 * recordBytes
 )
 
 // A Polled is a connection, with or without TLS, that never blocks.

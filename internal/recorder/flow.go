@@ -70,8 +70,9 @@ func (f *flows) reset() {
 	f.sockets, f.peers, f.window, f.backlogged, f.sampled = nil, nil, 0, 0, 0
 }
 
-// sample takes each socket's state now to have lasted since the sample before.
-func (f *flows) sample(now time.Duration) {
+// sample takes each socket's state now to have lasted since the sample before,
+// unless the rank has been idle.
+func (f *flows) sample(now time.Duration, idle bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	first, interval := f.sampled == 0, now-f.sampled
@@ -99,7 +100,7 @@ func (f *flows) sample(now time.Duration) {
 		if !first {
 			f.peers[s.peer].Bytes += float64(acked - s.acked)
 		}
-		if queued {
+		if queued && !idle {
 			backlogged[s.peer] = true
 		}
 		open = append(open, socket{s.peer, s.conn, acked})

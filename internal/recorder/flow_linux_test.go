@@ -30,7 +30,7 @@ func TestSlowReaderIsNoBacklog(t *testing.T) {
 	// latest samples after so long that all earlier samples have faded.
 	latest := func() Flows {
 		now += 100 * flowMemory
-		r.flows.sample(now)
+		r.flows.sample(now, false)
 		return r.flows.snapshot()
 	}
 	latest()

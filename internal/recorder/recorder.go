@@ -69,8 +69,9 @@ type entry struct {
 
 // A Recorder is safe for concurrent use.
 type Recorder struct {
-	origin time.Time
-	flows  flows
+	origin  time.Time
+	flows   flows
+	resumed chan struct{} // tells Run that an idle rank has begun a call
 
 	mu      sync.Mutex
 	count   uint64 // events ever recorded; event i is in ring[i%Capacity]
@@ -79,6 +80,7 @@ type Recorder struct {
 	totals  Sample
 	samples sampleRing
 	status  progress
+	idle    bool
 
 	// The rank is in a call while either count is above 0. A message that is still
 	// pending when a collective begins is not what the rank is blocked on, such as
@@ -89,7 +91,7 @@ type Recorder struct {
 }
 
 // New returns an empty recorder.
-func New() *Recorder { return &Recorder{origin: time.Now()} }
+func New() *Recorder { return &Recorder{origin: time.Now(), resumed: make(chan struct{}, 1)} }
 
 // Now is time.Now at half the cost, since it reads only the monotonic clock.
 func (r *Recorder) Now() time.Time { return r.origin.Add(time.Since(r.origin)) }
@@ -111,6 +113,13 @@ func (r *Recorder) Begin(e *Event, label string, now time.Time) Ticket {
 	slot := r.next()
 	slot.Event, slot.begin, slot.elapsed = *e, begin, -1
 	slot.labelLen = uint8(copy(slot.label[:], label))
+	if r.idle {
+		r.idle = false
+		select {
+		case r.resumed <- struct{}{}:
+		default:
+		}
+	}
 	r.totals.Calls++
 	if e.Kind == Message {
 		r.messages++

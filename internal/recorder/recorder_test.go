@@ -109,6 +109,30 @@ func TestSamples(t *testing.T) {
 	})
 }
 
+func TestIdleRankSamplesSeldom(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := New()
+		go r.Run(t.Context())
+		call(r, Event{Kind: Collective}, "", ms)
+		samplesIn := func(d time.Duration) int {
+			times := map[time.Duration]bool{}
+			for range d / ms {
+				time.Sleep(ms)
+				times[r.flows.snapshot().Window] = true
+			}
+			return len(times) - 1
+		}
+		time.Sleep(2 * idleAfter)
+		if n := samplesIn(10 * idleInterval); n > 10 {
+			t.Errorf("%d samples while idle", n)
+		}
+		r.Begin(&Event{Kind: Collective}, "", time.Now())
+		if n := samplesIn(6 * SampleInterval); n < 4 {
+			t.Errorf("%d samples once a call has begun", n)
+		}
+	})
+}
+
 func TestProgress(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := New()

@@ -10,6 +10,9 @@ const (
 	// SampleInterval is the mean time between samples.
 	SampleInterval = 100 * time.Millisecond
 	sampleCapacity = 512
+	// Waking up is most of what an idle rank costs, so it samples less often.
+	idleAfter    = 5 * SampleInterval
+	idleInterval = 20 * SampleInterval
 )
 
 // A Sample is a rank's running totals at one moment. Events cover only
@@ -32,18 +35,34 @@ type sampleRing struct {
 
 // Run takes samples until ctx ends.
 func (r *Recorder) Run(ctx context.Context) {
-	for {
+	for wasIdle := false; ; {
+		// A fixed interval could meet a job's steps in the same phase every time.
+		wait, idle := SampleInterval/2+rand.N(SampleInterval), r.checkIdle()
+		if idle {
+			wait = idleInterval
+		} else if wasIdle {
+			wait = rand.N(SampleInterval) // the call that has just begun may be short
+		}
 		select {
 		case <-ctx.Done():
 			return
-		// A fixed interval could meet a job's steps in the same phase every time.
-		case <-time.After(SampleInterval/2 + rand.N(SampleInterval)):
-			now := time.Since(r.origin)
-			if r.sample(now) {
-				r.flows.sample(now)
-			}
+		case <-r.resumed:
+		case <-time.After(wait):
 		}
+		if now := time.Since(r.origin); r.sample(now) {
+			r.flows.sample(now, idle)
+		}
+		wasIdle = idle
 	}
+}
+
+// checkIdle reports whether the rank has been in no call for a while. If so, the
+// next call signals resumed.
+func (r *Recorder) checkIdle() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.idle = r.collectives+r.messages == 0 && time.Since(r.origin)-r.lastChange > idleAfter
+	return r.idle
 }
 
 // sample reports whether a call has ended in this epoch: the first one waits for

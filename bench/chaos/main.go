@@ -1,6 +1,6 @@
 //go:build linux
 
-// Chaos kills, freezes and adds the real processes of an elastic job at random,
+// Chaos injects random faults into the real processes of an elastic job,
 // and checks that the job never hangs, loses a step or applies one twice, that
 // all ranks hold the same state, and that a rank's resources do not grow.
 package main
@@ -21,25 +21,33 @@ import (
 )
 
 type options struct {
-	faults, ranks  int
-	seed           uint64
-	failureTimeout time.Duration
+	count, ranks, copies    int
+	seed                    uint64
+	failureTimeout, compute time.Duration
+	served, hosts           bool
 }
 
 func main() {
 	var o options
 	cmd := &cobra.Command{
 		Use:     "chaos",
-		Short:   "Kill, freeze or add a rank every 0.5 to 2 s, and check the job",
-		Example: "  go run ./bench/chaos --faults 500",
+		Short:   "Inject a fault into an elastic job every 0.5 to 2 s, and check the job",
+		Example: "  go run ./bench/chaos --faults 500\n  RANKMESH_TRANSPORTS=lane go run ./bench/chaos --copies 3 --served",
 		Args:    cobra.NoArgs,
 	}
-	cmd.Flags().IntVar(&o.faults, "faults", 500, "faults to inject")
+	cmd.Flags().IntVar(&o.count, "faults", 500, "faults to inject")
 	cmd.Flags().IntVar(&o.ranks, "ranks", 8, "the most ranks at one time")
+	cmd.Flags().IntVar(&o.copies, "copies", 0, "shard the state, with so many copies of each shard: 3 or more")
+	cmd.Flags().BoolVar(&o.served, "served", false, "give each trainer a sidecar, and restart those too")
+	cmd.Flags().BoolVar(&o.hosts, "hosts", false, "give each rank a network namespace, and cut those off too; needs root")
+	cmd.Flags().DurationVar(&o.compute, "compute", 10*time.Millisecond, "the wait in each step")
 	cmd.Flags().Uint64Var(&o.seed, "seed", 0, "seed of the faults (default: random)")
 	cmd.Flags().DurationVar(&o.failureTimeout, "failure-timeout", 2*time.Second, "the ranks' failure timeout; a freeze lasts up to twice as long")
 	testbed.Main(cmd, func(ctx context.Context) error {
-		if o.faults < 1 || o.ranks < 2 || o.failureTimeout <= 0 {
+		if o.copies != 0 && o.copies < 3 {
+			return errors.New("--copies must be 0 or at least 3, since it takes a majority to find a shard that has drifted")
+		}
+		if o.count < 1 || o.ranks < 2 || o.failureTimeout <= 0 {
 			return errors.New("--faults must be at least 1, --ranks at least 2 and --failure-timeout above zero")
 		}
 		if !cmd.Flags().Changed("seed") {
@@ -51,18 +59,27 @@ func main() {
 }
 
 func run(ctx context.Context, o options) error {
-	programs, err := testbed.Build(ctx, testbed.Rankmesh, testbed.TestRank)
+	programs, err := testbed.Build(ctx, testbed.Rankmesh, trainer)
 	if err != nil {
 		return err
 	}
 	defer programs.Remove()
-	cluster, err := testbed.NewCluster(ctx, programs, 0, "")
+	dir, err := os.MkdirTemp("", "rankmesh-job-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	hosts := 0
+	if o.hosts {
+		hosts = o.ranks
+	}
+	cluster, err := testbed.NewCluster(ctx, programs, hosts, "none")
 	if err != nil {
 		return err
 	}
 	defer cluster.Close()
-	s := newStorm(o, cluster)
-	if err := s.run(ctx); err != nil {
+	s := newStorm(o, programs, cluster, dir)
+	if err := s.inject(ctx); err != nil {
 		if ctx.Err() != nil {
 			return err
 		}

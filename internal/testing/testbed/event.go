@@ -9,12 +9,14 @@ import (
 	"time"
 )
 
-// What TestRank reports.
+// What TestRank and the trainer of bench/chaos report.
 const (
 	Formed  = "formed"  // Join or Reform gave it a world
 	Reduced = "reduced" // allreduce gave the right sum
 	Failed  = "failed"  // a call returned an error
 	Applied = "applied" // a training step was committed
+	Hung    = "hung"    // it has stopped in the middle of a step
+	Drifted = "drifted" // it has corrupted its state
 	Usage   = "usage"
 	Done    = "done" // any other command has ended
 )

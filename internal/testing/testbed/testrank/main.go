@@ -9,7 +9,6 @@
 //	loop BYTES         reduce for ever, reforming after failures; report the first sum in each world
 //	reform             open the next epoch
 //	compute DURATION   keep every thread busy
-//	train              take elastic steps, obeying "usage" and "finish" meanwhile; then exit
 //	close              leave the job
 //	exit               exit, with 1 if the last command failed
 package main
@@ -61,9 +60,6 @@ func main() {
 		} else {
 			r.report(testbed.Event{What: outcome})
 		}
-		if verb == "train" {
-			break
-		}
 	}
 	os.Exit(status)
 }
@@ -81,8 +77,6 @@ func (r *rank) obey(ctx context.Context, verb, arg string) (outcome string, err 
 		return testbed.Formed, r.reform(ctx)
 	case "compute":
 		return testbed.Done, compute(arg)
-	case "train":
-		return testbed.Done, r.train(ctx)
 	case "close":
 		return testbed.Done, r.world.Close()
 	}

@@ -251,3 +251,12 @@ func TestOddMemberHandsItsShardsOver(t *testing.T) {
 		j.failed(0, client.ErrMismatch, odd)
 	}
 }
+
+// No two ranks hold all shards, so the third must hand over before it is a spare.
+func TestMemberHandsItsShardsOverBeforeItBecomesASpare(t *testing.T) {
+	j := newJob(t, 4, meshtest.MinSize(2), meshtest.Configure(func(_ int, c *client.Config) { c.SizeMultiple = 2 }))
+	j.during = at(0, 3, func(*rank) { j.Kill(0) })
+	j.shard(2).run()
+	j.sizes(j.finished(1, 2), 4, 4, 4, 2, 2, 2, 2, 2, 2, 2)
+	j.failed(3, elastic.ErrFinished)
+}

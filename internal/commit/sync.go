@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/rankmesh/rankmesh/internal/fault"
 )
@@ -97,7 +98,7 @@ func (m *Machine) syncByBroadcast(ctx context.Context) (restored bool, err error
 
 // syncByReports is sync in the second protocol.
 func (m *Machine) syncByReports(ctx context.Context) (restored bool, err error) {
-	m.epoch.leaving = m.outvoted != nil
+	m.epoch.leaving = m.outvoted != nil || m.world.Verdict().Surplus
 	reports, err := m.share(ctx, TopicState)
 	if err != nil {
 		return false, err
@@ -125,6 +126,9 @@ func (m *Machine) syncByReports(ctx context.Context) (restored bool, err error) 
 	}
 	if reports, err = m.spreadCommon(ctx, reports); err == nil && m.Layout.Shards > 0 {
 		err = m.spreadShards(ctx, reports)
+	}
+	if err == nil && m.epoch.leaving && len(m.shards) > 0 {
+		m.world.Pause(ctx, time.Second) // a Save has failed, and the next epoch tries again
 	}
 	return restored, err
 }

@@ -123,6 +123,7 @@ func TestRankWithoutStateWaitsForASilentHolder(t *testing.T) {
 			j.base.FailureTimeout = 50 * time.Millisecond
 			holder, newcomer, epoch := j.start("holder")[0], j.open("newcomer"), int64(2)
 			holder.hold(Holding{})
+			newcomer.SetReportsState(true)
 			if admitted {
 				joined := newcomer.join()
 				j.waitsFor(`1 are present: "newcomer"`)
@@ -136,6 +137,7 @@ func TestRankWithoutStateWaitsForASilentHolder(t *testing.T) {
 				s := j.describe()
 				return s.Epoch.Members[0].Name != "holder" || j.logged("silent members")
 			})
+			j.eventually("the newcomer's loss of readiness", func() bool { return !newcomer.Standing().Ready })
 			j.setPresence(holder.self, Present)
 			j.base.Memory.Reconnect("holder")
 			if v := j.agree(epoch, "holder newcomer", holder.report(withProgress), waiting).Verdict; !v.HasState || v.Applied != 5 {
@@ -143,4 +145,18 @@ func TestRankWithoutStateWaitsForASilentHolder(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The address of a deleted pod is silent, and does not refuse connections.
+func TestHoldersThatHaveClosedAreNotAwaited(t *testing.T) {
+	onBothStores(t, 1, 1, func(j *job) {
+		holder := j.start("holder")[0]
+		holder.hold(Holding{})
+		j.eventually("the record's change", func() bool { h, _ := holder.conn.head(); return h.record.stateful() })
+		holder.leave()
+		j.setPresence(holder.self, Unknown)
+		if v := j.agree(1, "next", j.open("next").join()).Verdict; !v.Restarted || j.logged("silent members") {
+			j.Errorf("the next run waited, or has the verdict %+v", v)
+		}
+	})
 }

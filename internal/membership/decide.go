@@ -34,6 +34,7 @@ type decision struct {
 	idleOnly bool    // only the idle ones should
 	spares   []identity
 	awaited  string
+	silent   bool // a member that holds state is awaited, although it does not answer
 	refused  []refusal
 	ask      []Member // those worth probing
 }
@@ -42,7 +43,7 @@ type decision struct {
 func decide(v view) decision {
 	var d decision
 	c := v.census(&d)
-	d.running = len(c.reported) == 0 && len(c.awaited) > 0
+	d.running, d.silent = len(c.reported) == 0 && len(c.awaited) > 0, len(c.silent) > 0
 	switch {
 	case len(c.reported)+len(c.awaited) == 0:
 		v.startRun(&d)
@@ -64,7 +65,7 @@ type census struct {
 }
 
 func (v view) census(d *decision) census {
-	if v.record == nil {
+	if v.record == nil || v.record.Closed {
 		return census{}
 	}
 	inside := v.record.rank(v.self) >= 0
@@ -281,14 +282,9 @@ func (v view) continueRun(d *decision, c census) {
 		return
 	}
 	kept, evicted, failures := evict(old, c.reported, len(present)-least)
-	size := l.size(len(kept) + len(fit))
-	kept, fit, spares := trim(kept, fit, size)
-	if len(kept) > size {
-		d.status = fmt.Sprintf("waiting for ranks: an epoch can take %d of the %d that are present, but so few do not hold every shard: %s", size, len(present), listNames(names(present)))
-		return
-	}
+	kept, fit, spares, surplus := trim(kept, fit, l.size(len(kept)+len(fit)))
 	d.next = v.nextRecord(kept, fit)
-	d.next.LeftOut, d.next.Evicted, d.next.LinkFailures = append(idle, spares...), evicted, failures
+	d.next.LeftOut, d.next.Surplus, d.next.Evicted, d.next.LinkFailures = append(idle, spares...), surplus, evicted, failures
 }
 
 // invite asks the members to reform, unless they are all at work and the next

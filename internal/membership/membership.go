@@ -93,6 +93,9 @@ type Verdict struct {
 	HasState bool
 	// Restarted says that an earlier run of the job held a state.
 	Restarted bool
+	// Surplus says that the epoch is too large by this rank, which is in it only
+	// to hand its shards over. All ranks then reform without taking a step.
+	Surplus bool
 
 	_ struct{}
 }

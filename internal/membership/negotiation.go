@@ -250,7 +250,10 @@ func (n *negotiation) coordinate(ctx context.Context, h head) error {
 	for _, m := range d.ask {
 		n.ask(m)
 	}
-	note := &notice{Coordinator: n.cfg.Self, Ending: d.ending, IdleOnly: d.idleOnly, Status: d.status, Spares: d.spares, Awaited: d.awaited, Refused: d.refused[:min(len(d.refused), maxRefusals)]}
+	note := &notice{
+		Coordinator: n.cfg.Self, Ending: d.ending, IdleOnly: d.idleOnly, Status: d.status,
+		Spares: d.spares, Awaited: d.awaited, SilentHolder: d.silent, Refused: d.refused[:min(len(d.refused), maxRefusals)],
+	}
 	if reflect.DeepEqual(note, h.notice) {
 		return nil
 	}

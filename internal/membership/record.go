@@ -87,6 +87,10 @@ type record struct {
 	Stateful bool `json:"stateful,omitempty"`
 	// Restarted says that an earlier run was stateful.
 	Restarted bool `json:"restarted,omitempty"`
+	// Closed says that all members have left in good order, so none is awaited.
+	Closed bool `json:"closed,omitempty"`
+	// Surplus lists the members that become spares once they hold no shards.
+	Surplus []string `json:"surplus,omitempty"`
 	// OwnVolumes says that the newest checkpoint may be on these members' volumes
 	// alone. The record then outlasts them, for the sake of Config.StartWait.
 	OwnVolumes bool `json:"ownVolumes,omitempty"`
@@ -137,6 +141,8 @@ type notice struct {
 	Spares []identity `json:"spares,omitempty"`
 	// Awaited names a running member that has yet to give up the epoch.
 	Awaited string `json:"awaited,omitempty"`
+	// SilentHolder says that a holder of state is awaited, which has no entry.
+	SilentHolder bool `json:"silentHolder,omitempty"`
 }
 
 // A refusal turns away a process that asked to join.
@@ -174,6 +180,7 @@ func (r *record) member(name string) (Member, bool) {
 func (r *record) epoch(rank int) *Epoch {
 	e := &Epoch{Run: r.Run, Number: r.Number, Secret: slices.Clone(r.Secret), Rank: rank, Members: make([]Member, len(r.Members))}
 	e.Verdict = Verdict{Applied: r.Applied, Restarted: r.Restarted, HasState: rank >= 0 && r.Members[rank].HasState}
+	e.Verdict.Surplus = rank >= 0 && slices.Contains(r.Surplus, r.Members[rank].Name)
 	for i, s := range r.Members {
 		e.Members[i] = s.Member
 		if s.HasState {

@@ -238,8 +238,8 @@ func (c *connection) renew(timeout time.Duration) error {
 }
 
 // close removes the process's keys. Members count themselves out of their
-// epoch, and the last deletes its record; after a crash that stays, since
-// the missing member may only be cut off.
+// epoch, and the last deletes its record or marks it closed. After a crash
+// neither happens, since the missing member may only be cut off.
 func (c *connection) close(current *record) error {
 	h := head{}
 	if current != nil {
@@ -256,7 +256,7 @@ func (c *connection) close(current *record) error {
 	if err := c.store.Revoke(ctx, c.lease); err != nil {
 		return err
 	}
-	if h.record.rank(c.cfg.Self) < 0 || h.record.Finished || h.record.OwnVolumes || h.record.stateful() {
+	if h.record.rank(c.cfg.Self) < 0 || h.record.Finished {
 		return nil
 	}
 	t := store.Txn{
@@ -266,6 +266,11 @@ func (c *connection) close(current *record) error {
 	ok, count, err := c.store.Commit(ctx, t)
 	if ok && count.Writes >= int64(len(h.record.Members)) {
 		t.Then = []store.Op{{Key: c.keys.record}, {Key: c.keys.departures}}
+		if h.record.OwnVolumes || h.record.stateful() { // the next run needs to know
+			closed := *h.record
+			closed.Closed = true
+			t.Then[0].Value = encode(&closed)
+		}
 		_, _, err = c.store.Commit(ctx, t)
 	}
 	return err

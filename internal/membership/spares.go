@@ -38,16 +38,20 @@ func (l limits) least(entries []entry) int {
 
 // trim cuts an epoch down to size, and returns the names of the members that
 // become spares. It drops newcomers, then members without state, then holders,
-// each from the last name. It keeps more than size rather than drop the last
-// holder of anything.
-func trim(members, newcomers []entry, size int) (kept, admitted []entry, spares []string) {
+// each from the last name. Those that hold shards are surplus instead: they stay
+// for one more epoch, to hand them over.
+func trim(members, newcomers []entry, size int) (kept, admitted []entry, spares, surplus []string) {
 	kept, admitted = slices.Clone(members), newcomers[:min(len(newcomers), max(size-len(members), 0))]
 	for _, holders := range []bool{false, true} {
-		for i := len(kept) - 1; i >= 0 && len(kept) > size; i-- {
-			if kept[i].Report.HasState == holders && !lastHolder(kept, i) {
-				spares, kept = append(spares, kept[i].Name), slices.Delete(kept, i, i+1)
+		for i := len(kept) - 1; i >= 0 && len(kept)-len(surplus) > size; i-- {
+			switch e := kept[i]; {
+			case e.Report.HasState != holders:
+			case holders && e.Holding != nil && len(e.Holding.Shards) > 0:
+				surplus = append(surplus, e.Name)
+			default:
+				spares, kept = append(spares, e.Name), slices.Delete(kept, i, i+1)
 			}
 		}
 	}
-	return kept, admitted, spares
+	return kept, admitted, spares, surplus
 }

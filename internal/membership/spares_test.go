@@ -55,7 +55,7 @@ func TestEpochsAreMultiplesAndKeepHolders(t *testing.T) {
 	})
 }
 
-func TestSparesLeaveEveryShardHeld(t *testing.T) {
+func TestHolderOfShardsStaysToHandThemOver(t *testing.T) {
 	t.Parallel()
 	j := newJob(t, 4, 2, "")
 	j.base.SizeMultiple = 2
@@ -64,21 +64,17 @@ func TestSparesLeaveEveryShardHeld(t *testing.T) {
 		all[i].hold(Holding{ShardCount: 3, Shards: shards})
 	}
 	all[3].halt(Gone)
-	demoted := all[1].report(withProgress)
-	j.agree(2, "a c", all[0].report(withProgress), all[2].report(withProgress))
-	d := j.open("d")
-	joined := d.join()
-	j.eventually("Wanted", all[0].Wanted)
-	j.agree(3, "a b c d", demoted, joined, all[0].report(withProgress), all[2].report(withProgress))
-
-	var calls []*call
-	for i := range 3 {
-		all[i].Hold(Holding{ShardCount: 3, Shards: []int{i}})
-		calls = append(calls, all[i].report(withProgress))
+	calls := []*call{all[0].report(withProgress), all[1].report(withProgress), all[2].report(withProgress)}
+	j.agree(2, "a b c", calls...)
+	for i, c := range calls {
+		if c.epoch.Verdict.Surplus != (i == 2) {
+			t.Errorf("rank %d has the verdict %+v", i, c.epoch.Verdict)
+		}
 	}
-	d.halt(Gone)
-	j.waitsFor("do not hold every shard")
-	j.agree(4, "a b c e", append(calls, j.open("e").join())...)
+	all[2].Hold(Holding{ShardCount: 3})
+	all[2].report(withProgress)
+	j.agree(3, "a b", all[0].report(withProgress), all[1].report(withProgress))
+	all[2].becomesSpare()
 }
 
 // A spare coordinates for as long as it waits, so it must drop whom a member would.

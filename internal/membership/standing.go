@@ -33,7 +33,7 @@ func (s *Session) Standing() Standing {
 	if err := a.banned.Load(); err != nil {
 		st.Evicted = err
 	} else {
-		st.Ready = a.proven.Load() || st.Finished || !s.reportsState.Load() || s.noHolder.Load()
+		st.Ready = a.proven.Load() || st.Finished || !s.reportsState.Load() || s.noHolder.Load() && (h.notice == nil || !h.notice.SilentHolder)
 	}
 	if h.record != nil && len(h.record.Bans) > 0 {
 		st.Bans = map[uint64]string{}

@@ -978,7 +978,10 @@ type StepVerdict struct {
 	Holders  int32 `protobuf:"varint,2,opt,name=holders,proto3" json:"holders,omitempty"`
 	HasState bool  `protobuf:"varint,3,opt,name=has_state,json=hasState,proto3" json:"has_state,omitempty"`
 	// An earlier run of the job held a state.
-	Restarted     bool `protobuf:"varint,4,opt,name=restarted,proto3" json:"restarted,omitempty"`
+	Restarted bool `protobuf:"varint,4,opt,name=restarted,proto3" json:"restarted,omitempty"`
+	// The epoch is too large by this rank, which is in it only to hand over the
+	// shards that it said it holds. All ranks then reform without taking a step.
+	Surplus       bool `protobuf:"varint,5,opt,name=surplus,proto3" json:"surplus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1037,6 +1040,13 @@ func (x *StepVerdict) GetHasState() bool {
 func (x *StepVerdict) GetRestarted() bool {
 	if x != nil {
 		return x.Restarted
+	}
+	return false
+}
+
+func (x *StepVerdict) GetSurplus() bool {
+	if x != nil {
+		return x.Surplus
 	}
 	return false
 }
@@ -3391,12 +3401,13 @@ const file_rankmesh_v1_collective_proto_rawDesc = "" +
 	"\thas_state\x18\x01 \x01(\bR\bhasState\x12\x18\n" +
 	"\aapplied\x18\x02 \x01(\x03R\aapplied\x12\x12\n" +
 	"\x04held\x18\x03 \x01(\bR\x04held\x12\x1c\n" +
-	"\tfinishing\x18\x04 \x01(\bR\tfinishing\"|\n" +
+	"\tfinishing\x18\x04 \x01(\bR\tfinishing\"\x96\x01\n" +
 	"\vStepVerdict\x12\x18\n" +
 	"\aapplied\x18\x01 \x01(\x03R\aapplied\x12\x18\n" +
 	"\aholders\x18\x02 \x01(\x05R\aholders\x12\x1b\n" +
 	"\thas_state\x18\x03 \x01(\bR\bhasState\x12\x1c\n" +
-	"\trestarted\x18\x04 \x01(\bR\trestarted\"\xc2\x03\n" +
+	"\trestarted\x18\x04 \x01(\bR\trestarted\x12\x18\n" +
+	"\asurplus\x18\x05 \x01(\bR\asurplus\"\xc2\x03\n" +
 	"\aFailure\x123\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x1b.rankmesh.v1.Failure.ReasonR\x06reason\x12\x12\n" +
 	"\x04code\x18\x02 \x01(\x05R\x04code\x12\x16\n" +

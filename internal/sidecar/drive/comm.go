@@ -12,7 +12,7 @@ func Describe(handle uint64, c backend.Comm) *pb.DriveResponse_Communicator {
 	v := c.Verdict()
 	d := &pb.DriveResponse_Communicator{
 		Handle: handle, Rank: int32(c.Rank()), Epoch: c.Epoch(), CreatesGroups: true,
-		Verdict: &pb.StepVerdict{Applied: v.Applied, Holders: int32(v.Holders), HasState: v.HasState, Restarted: v.Restarted},
+		Verdict: &pb.StepVerdict{Applied: v.Applied, Holders: int32(v.Holders), HasState: v.HasState, Restarted: v.Restarted, Surplus: v.Surplus},
 	}
 	for _, m := range c.Members() {
 		d.Members = append(d.Members, &pb.DriveResponse_Peer{Name: Text(m.Name), Node: Text(m.Node), Address: Text(m.Addr)})
@@ -50,7 +50,7 @@ func Topology(d *pb.DriveResponse_Communicator) (t *colls.Topology, err error) {
 // Verdict returns the verdict of a described communicator's epoch.
 func Verdict(d *pb.DriveResponse_Communicator) membership.Verdict {
 	v := d.GetVerdict()
-	return membership.Verdict{Applied: v.GetApplied(), Holders: int(v.GetHolders()), HasState: v.GetHasState(), Restarted: v.GetRestarted()}
+	return membership.Verdict{Applied: v.GetApplied(), Holders: int(v.GetHolders()), HasState: v.GetHasState(), Restarted: v.GetRestarted(), Surplus: v.GetSurplus()}
 }
 
 // StepProgress returns a report as it travels.

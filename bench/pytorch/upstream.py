@@ -63,8 +63,6 @@ def run_rank(backend: str, name: str, rank: int, folder: Path) -> None:
     os.environ |= {"BACKEND": backend, "RANK": str(rank)}
     if backend != "gloo":
         suite.BACKEND = TakenForGloo(backend)
-        # The profiler's events of PyTorch's own backends come from their C++.
-        suite.PROFILING_SUPPORTED_BACKENDS = suite.SEND_RECV_PROFILING_SUPPORTED_BACKENDS = []
     case = Case(name)
     case.rank, case.file_name = rank, str(folder / "store")
     timeout = timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(name, suite.default_pg_timeout))

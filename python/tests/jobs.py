@@ -1,6 +1,7 @@
 """Runs functions as the ranks of a job. The processes are forks of one server, which imports torch for them all."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import random
@@ -34,6 +35,13 @@ def until(condition: Callable[[], object]) -> None:
     while not condition():
         assert time.monotonic() < deadline, "the condition never came about"
         time.sleep(0.01)
+
+
+def status(*arguments: str) -> dict[str, Any]:
+    """Returns the report of `rankmesh status`, or nothing if there is no job yet."""
+    time.sleep(0.2)
+    done = subprocess.run(["rankmesh", "status", "--json", *arguments], capture_output=True)
+    return json.loads(done.stdout) if done.returncode == 0 else {}
 
 
 def die() -> None:

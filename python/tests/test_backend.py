@@ -2,11 +2,12 @@
 
 import functools
 import gc
-import json
 import os
+import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankmesh
 import rankmesh.torch
-from jobs import PATIENCE, Job, die, free_port, until
+from jobs import PATIENCE, Job, die, free_port, results, status, until
 from rankmesh.torch._exchange import _host, _Meeting
 
 DTYPES = [
@@ -306,20 +307,25 @@ def test_ddp_hooks_fsdp_and_checkpoints_train_as_under_gloo(launch: Job, tmp_pat
     launch.run(2, train, tmp_path)
 
 
-def inspect(port: int) -> None:
+def slow_down_rank_1(port: int, stop: Path) -> None:
     dist.init_process_group("rankmesh")
-    if dist.get_rank() == 0:
-        assert [m.addr for m in rankmesh.torch.communicator().members] == [f"127.0.0.1:{port + i}" for i in range(2)]
-        status = subprocess.run(["rankmesh", "status", f"127.0.0.1:{port}", "--json"], capture_output=True, check=True)
-        assert "rank-1@" in json.dumps(json.loads(status.stdout))
-    dist.barrier()
+    assert [m.addr for m in rankmesh.torch.communicator().members] == [f"127.0.0.1:{port + i}" for i in range(3)]
+    model, stopping = DistributedDataParallel(nn.Linear(4, 1)), torch.tensor(False)
+    while not stopping:
+        time.sleep(0.1 * (dist.get_rank() == 1))
+        model(torch.ones(4)).backward()
+        dist.all_reduce(stopping := torch.tensor(stop.exists()))
     dist.destroy_process_group()
 
 
-def test_status_reaches_ranks_that_have_no_etcd(launch: Job) -> None:
-    port = free_port(2)
+def test_status_names_a_slow_rank_without_etcd(launch: Job, tmp_path: Path) -> None:
+    port = free_port(3)
     launch.variables["RANKMESH_LISTEN"] = f"127.0.0.1:{port}"
-    launch.run(2, inspect, port)
+    ranks = [launch.start(index, 3, slow_down_rank_1, port, tmp_path / "stop") for index in range(3)]
+    slow = {"kind": "rank", "names": [f"rank-1@{socket.gethostname()}"]}
+    until(lambda: slow.items() <= status(f"127.0.0.1:{port}").get("bottleneck", {}).items())
+    (tmp_path / "stop").touch()
+    results(*ranks)
 
 
 def test_ranks_meet_among_the_keys_of_attempts_that_were_cut_short() -> None:

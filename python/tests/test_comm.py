@@ -4,7 +4,9 @@ import array
 import gc
 import mmap
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -238,6 +240,26 @@ def test_a_call_after_fork_raises(job: Job) -> None:
     job.run(2, fork)
 
 
+def die_before_a_child(folder: Path) -> None:
+    with rankmesh.join(failure_timeout=2 * PATIENCE) as world, socket.create_server(("127.0.0.1", 0)) as own:
+        world.barrier()
+        if world.rank == 1:
+            if os.fork() == 0:
+                own.getsockname()
+                (folder / "forked").touch()
+                until(lambda: len(list(folder.glob("noticed-*"))) == 2)
+                os._exit(0)
+            until((folder / "forked").exists)
+            die()
+        with pytest.raises(rankmesh.PeerLost):
+            world.irecv(bytearray(), 1).wait(PATIENCE / 2)
+        (folder / f"noticed-{world.rank}").touch()
+
+
+def test_a_child_does_not_hide_its_parents_death(job: Job, tmp_path: Path) -> None:
+    assert job.run(3, die_before_a_child, tmp_path) == [None, "died", None]
+
+
 def drop_a_request() -> None:
     with rankmesh.join() as world:
         x = np.ones(1 << 20)
@@ -265,6 +287,8 @@ def change_settings() -> None:
         rankmesh.join()
     with pytest.raises(TypeError, match="min_size"):
         rankmesh.join(minsize=1)
+    with pytest.raises(rankmesh.InvalidArgument, match="number of seconds"):
+        rankmesh.join(start_wait="5s")
     os.environ["RANKMESH_NAME"] = "renamed"
     with rankmesh.join(etcd=etcd, min_size=1, failure_timeout=7.5) as world:
         assert world.members[0].name == "renamed"
@@ -272,6 +296,12 @@ def change_settings() -> None:
 
 def test_settings_are_read_at_each_join(job: Job) -> None:
     job.run(1, change_settings)
+
+
+def test_every_setting_of_the_sdk_is_a_keyword() -> None:
+    config = (Path(__file__).parents[2] / "server" / "config.go").read_text()
+    fields = {name.lower() for name in re.findall(r"^\t([A-Z]\w+) .*// RANKMESH_", config, re.MULTILINE)}
+    assert fields | {"debug"} == {name.replace("_", "") for name in rankmesh._comm.Settings.__annotations__}
 
 
 def test_the_command_runs_a_program_that_never_closes_nor_imports_torch(tmp_path: Path) -> None:

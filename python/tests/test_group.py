@@ -1,5 +1,6 @@
 """Elastic DDP."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -85,16 +86,13 @@ def churn(index: int, folder: Path) -> dict[str, Any]:
         dist.all_reduce(count := torch.ones(1))
         return int(count)
 
-    with trainer.group(on_reform=wrappers.append, ddp={"bucket_cap_mb": 1e-4}, **OPTIONS) as group:
+    with trainer.group(on_reform=wrappers.append, verify_every=1, ddp={"bucket_cap_mb": 1e-4}) as group:
         while trainer.sizes[4:].count(3) < 4:
             assert group.step(compute, trainer.apply) == trainer.sizes[-1]
         group.finish()
     assert not dist.is_initialized() and len(wrappers) >= (1 if index == 3 else 3)
     trainer.check(group.committed)
     return trainer.summary()
-
-
-OPTIONS: dict[str, Any] = {}
 
 
 @pytest.mark.parametrize("served", [False, True], ids=["join", "dial"])
@@ -106,18 +104,68 @@ def test_each_step_once_while_ranks_die_and_join(job: Job, tmp_path: Path, serve
     assert dead == "died" and others == [first, first] and first["sizes"][:7] == [3, 3, 3, 3, 2, 2, 2]
 
 
+def drift(index: int) -> dict[str, Any]:
+    trainer = Trainer(index)
+
+    def apply() -> None:
+        trainer.apply()
+        if index == 2 and group.committed in (1, 3):
+            trainer.model[0].bias.data += 1
+
+    with trainer.group(verify_every=1) as group:
+        while group.committed < 4:
+            group.step(trainer.compute, apply)
+        group.finish()
+    trainer.check(4)
+    return trainer.summary()
+
+
+def test_a_rank_that_has_drifted_copies_the_state(job: Job) -> None:
+    first, *others = results(*(job.start(index, 3, drift, index) for index in range(3)))
+    assert others == [first, first]
+
+
+def hang(folder: Path) -> None:
+    trainer = Trainer(0)
+
+    def compute(model: nn.Module, step: Step) -> None:
+        if step.number == 2 and step.rank == 1:
+            until((folder / "finished").exists)
+        trainer.compute(model, step)
+
+    with trainer.group(step_timeout=0.5, min_size=1) as group:
+        stuck = group.rank == 1
+        with pytest.raises(rankmesh.Evicted) if stuck else contextlib.nullcontext():
+            while group.committed < 4:
+                group.step(compute, trainer.apply)
+    if not stuck:
+        (folder / "finished").touch()
+        trainer.check(4)
+
+
+def test_a_rank_that_hangs_is_evicted(job: Job, tmp_path: Path) -> None:
+    job.run(2, hang, tmp_path)
+
+
 def until_terminated(folder: Path) -> int:
-    trainer = Trainer(int(os.environ["RANKMESH_NAME"][-1]))
+    trainer, handled = Trainer(int(os.environ["RANKMESH_NAME"][-1])), []
+    signal.signal(signal.SIGTERM, lambda number, _: handled.append(number))
+
+    def terminate() -> None:
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(handled[0])
+
     with pytest.raises(rankmesh.Left), trainer.group(checkpoint_dir=folder) as group:
-        worker = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[signal.SIGTERM])
+        worker = multiprocessing.get_context("fork").Process(target=terminate)
         worker.start()
         worker.join()
-        assert worker.exitcode == -signal.SIGTERM
+        assert worker.exitcode == signal.SIGTERM
         while True:
             if group.committed == 5:
                 os.kill(os.getpid(), signal.SIGTERM)
             group.step(trainer.compute, trainer.apply)
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    signal.raise_signal(signal.SIGTERM)
+    assert handled == [signal.SIGTERM]
     return group.committed
 
 
@@ -125,16 +173,16 @@ def resume(folder: Path) -> int:
     trainer = Trainer(7)
     with trainer.group(checkpoint_dir=folder) as group:
         resumed = group.committed
-        while group.committed < 11:
+        while group.committed < resumed + 5:
             group.step(trainer.compute, trainer.apply)
         group.finish()
-    trainer.check(11)
+    trainer.check(resumed + 5)
     return resumed
 
 
 def test_sigterm_saves_and_another_size_resumes(job: Job, tmp_path: Path) -> None:
-    assert job.run(2, until_terminated, tmp_path) == [6, 6]
-    assert job.run(3, resume, tmp_path) == [6, 6, 6]
+    first, second = job.run(2, until_terminated, tmp_path)
+    assert first == second >= 5 and job.run(3, resume, tmp_path) == [first] * 3
 
 
 def other_sampler(folder: Path) -> None:

@@ -86,7 +86,7 @@ func (c *command) run(ctx context.Context) (any, error) {
 				return roster, err
 			})
 		}
-		return describe(client.Join(ctx, c.Config))
+		return describeWorld(client.Join(ctx, c.Config))
 	case "group":
 		return newGroup(ctx, c)
 	case "idle":
@@ -163,7 +163,7 @@ func (c *command) runOn(ctx context.Context, comm *client.Comm) (any, error) {
 		backendOf(comm).Abort(client.ErrAborted, c.Text)
 		return nil, nil
 	case "reform":
-		return describe(comm.Reform(ctx))
+		return describeWorld(comm.Reform(ctx))
 	case "split":
 		return describe(comm.Split(ctx, c.Numbers[0], c.Numbers[1]))
 	case "dup":
@@ -201,11 +201,23 @@ type description struct {
 	Rank   int   `json:"rank"`
 	Size   int   `json:"size"`
 	Epoch  int64 `json:"epoch"`
+
+	Addresses []string `json:"addresses,omitempty"` // of a world's members
 }
 
 func describe(c *client.Comm, err error) (*description, error) {
 	if c == nil {
 		return nil, err
 	}
-	return &description{newHandle(c), c.Rank(), c.Size(), c.Epoch()}, nil
+	return &description{Handle: newHandle(c), Rank: c.Rank(), Size: c.Size(), Epoch: c.Epoch()}, nil
+}
+
+func describeWorld(c *client.Comm, err error) (*description, error) {
+	d, err := describe(c, err)
+	if d != nil {
+		for _, m := range c.Members() {
+			d.Addresses = append(d.Addresses, m.Addr)
+		}
+	}
+	return d, err
 }

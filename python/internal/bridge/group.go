@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"io"
+	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
@@ -16,6 +18,26 @@ type groupOptions struct {
 	CheckpointDir      string
 	CheckpointEvery    int64
 	CheckpointInterval time.Duration
+	CheckpointBlocking bool
+	StepTimeout        time.Duration
+	VerifyEvery        int64
+	// Go handles these, since Python's handlers do not run while PyTorch waits for a peer.
+	LeaveOn []syscall.Signal
+}
+
+func (o groupOptions) list() []elastic.Option {
+	var signals []os.Signal
+	for _, s := range o.LeaveOn {
+		signals = append(signals, s)
+	}
+	list := []elastic.Option{
+		elastic.CheckpointDir(o.CheckpointDir), elastic.CheckpointEvery(o.CheckpointEvery), elastic.CheckpointInterval(o.CheckpointInterval),
+		elastic.StepTimeout(o.StepTimeout), elastic.VerifyEvery(o.VerifyEvery), elastic.LeaveOn(signals...),
+	}
+	if o.CheckpointBlocking {
+		list = append(list, elastic.CheckpointBlocking())
+	}
+	return list
 }
 
 // A group is an elastic.Group whose state and steps are Python's.
@@ -46,11 +68,8 @@ func newGroup(ctx context.Context, c *command) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	g, o := &group{upcalls: c.upcalls}, c.Group
-	g.Group, err = elastic.New(ctx, world, g,
-		elastic.LeaveOn(), // signals are Python's
-		elastic.CheckpointDir(o.CheckpointDir), elastic.CheckpointEvery(o.CheckpointEvery), elastic.CheckpointInterval(o.CheckpointInterval))
-	if err != nil {
+	g := &group{upcalls: c.upcalls}
+	if g.Group, err = elastic.New(ctx, world, g, c.Group.list()...); err != nil {
 		return nil, err
 	}
 	p := g.progress()
@@ -80,15 +99,17 @@ func (g *group) run(ctx context.Context, c *command) (any, error) {
 	return g.progress(), err
 }
 
-func (g *group) compute(_ context.Context, s elastic.Step) error {
+func (g *group) compute(ctx context.Context, s elastic.Step) error {
 	attempt := struct {
 		Number int64        `json:"number"`
 		World  *description `json:"world"` // only if it is new
 	}{Number: s.Number}
 	if s.Comm != g.world {
 		g.world = s.Comm
-		attempt.World, _ = describe(s.Comm, nil)
+		attempt.World, _ = describeWorld(s.Comm, nil)
 	}
+	// Python's calls have contexts of their own, so only an abort ends them.
+	defer context.AfterFunc(ctx, func() { backendOf(s.Comm).Abort(client.ErrAborted, context.Cause(ctx).Error()) })()
 	err := g.upcalls.call("compute", attempt, nil)
 	// PyTorch keeps only the text of an error in the backward pass, and the
 	// class decides whether the step runs again.

@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import numbers
 import os
+import weakref
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
@@ -14,6 +16,7 @@ from rankmesh import _native
 from rankmesh._buffers import Buffer, as_array, call
 from rankmesh._collectives import Collectives
 from rankmesh._errors import Error, invalid
+from rankmesh._fork import drop_sockets
 from rankmesh._native import Request
 
 NO_RANK = -1
@@ -43,9 +46,11 @@ class Envelope(NamedTuple):
 class Comm(Collectives):
     """An ordered group of ranks. Any thread may use it, but all ranks must start its collectives in one order."""
 
-    def __init__(self, described: dict[str, int]) -> None:
+    def __init__(self, described: dict[str, Any]) -> None:
         self._handle, self.rank, self.size = described["handle"], described["rank"], described["size"]
-        self.epoch = described["epoch"]
+        self.epoch: int = described["epoch"]
+        if "addresses" in described:
+            _addresses[self] = described["addresses"]
         self._successor: Comm | None = None  # the world that reform has returned
 
     def __del__(self) -> None:
@@ -72,6 +77,7 @@ class Comm(Collectives):
     def close(self) -> None:
         """Frees the communicator once its calls are complete. On the current world it leaves the job."""
         _open_worlds.discard(self)
+        _addresses.pop(self, None)
         if not _native.forked():
             self._ask("close")
 
@@ -164,6 +170,7 @@ class Comm(Collectives):
         self._successor = Comm(self._ask("reform", timeout))
         _open_worlds.add(self._successor)
         _open_worlds.discard(self)
+        _addresses.pop(self, None)
         return self._successor
 
     def split(self, color: int, key: int = 0) -> "Comm | None":
@@ -237,15 +244,20 @@ class Settings(TypedDict, total=False):
     etcd: str | Sequence[str]
     size: int
     min_size: int
+    max_size: int
+    size_multiple: int
+    start_wait: float
     name: str
     node: str
     listen: str
     advertise: str
+    socket: str | os.PathLike[str]
     failure_timeout: float
     deployment: str
     algorithms: str
     rules_file: str | os.PathLike[str]
     chunk_size: int
+    transports: str
     prefix: str
     etcd_user: str
     etcd_password_file: str | os.PathLike[str]
@@ -254,10 +266,13 @@ class Settings(TypedDict, total=False):
     token_file: str | os.PathLike[str]
     health_listen: str
     metrics_listen: str
+    record_dir: str | os.PathLike[str]
     debug: bool
 
 
 def nanoseconds(seconds: float) -> int:
+    if not isinstance(seconds, numbers.Real) or not abs(seconds) < 9e9:
+        raise invalid(f"a duration is {seconds!r}; give a number of seconds")
     return round(seconds * 1e9)
 
 
@@ -266,8 +281,8 @@ def configure(settings: Settings) -> dict[str, Any]:
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     if isinstance(given.get("etcd"), str):
         given["etcd"] = [given["etcd"]]
-    if "failure_timeout" in given:
-        given["failure_timeout"] = nanoseconds(given["failure_timeout"])
+    for name in given.keys() & {"failure_timeout", "start_wait"}:
+        given[name] = nanoseconds(given[name])
     for name in given.keys() & {"tls", "etcd_tls"}:
         given[name] = _fields(given[name], TLS.__optional_keys__)
     # Text that is not UTF-8 would not come through JSON unchanged.
@@ -283,6 +298,16 @@ def _fields(given: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
 
 
 _open_worlds: set[Comm] = set()
+_addresses: weakref.WeakKeyDictionary[Comm, list[str]] = weakref.WeakKeyDictionary()  # of each world's members
+
+
+def _after_fork() -> None:
+    while _addresses:
+        world, addresses = _addresses.popitem()
+        drop_sockets(addresses, world.rank)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @atexit.register

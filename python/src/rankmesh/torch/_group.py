@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 import torch
@@ -25,6 +25,19 @@ from rankmesh.torch._state import State, Stateful
 T = TypeVar("T")
 
 _BROADCAST_BYTES = 64 << 20
+
+_taken_signals: set[signal.Signals] = set()  # those that Go handles for a group
+
+
+def _restore_handlers(signals: set[signal.Signals]) -> None:
+    """Installs Python's handlers again. In a forked child, Go's would swallow the signal."""
+    for number in _taken_signals & signals:
+        _taken_signals.remove(number)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(number, signal.getsignal(number) or signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=lambda: _restore_handlers(_taken_signals))
 
 
 @dataclass(frozen=True)
@@ -69,8 +82,8 @@ class Group:
     default process group itself, anew in each epoch. Durations are in seconds.
 
     ddp has further arguments for DistributedDataParallel, and on_reform is called on every rank with each epoch's new
-    wrapper, for instance to register a hook. The signals in leave_on make the rank leave after a step. Only the main
-    thread can have any.
+    wrapper, for instance to register a hook. The signals in leave_on make the rank leave after a step, in place of
+    their handlers.
     """
 
     committed: int
@@ -88,15 +101,14 @@ class Group:
         checkpoint_dir: str | os.PathLike[str] = "",
         checkpoint_every: int = 0,
         checkpoint_interval: float = 0,
+        checkpoint_blocking: bool = False,
+        step_timeout: float = 0,
+        verify_every: int = 0,
         call_timeout: float | None = None,
         leave_on: Sequence[signal.Signals] = (signal.SIGTERM,),
         **settings: Unpack[Settings],
     ) -> None:
         _check_setup(model, settings)
-        if leave_on and threading.current_thread() is not threading.main_thread():
-            raise invalid(
-                "only the main thread can handle signals; pass leave_on=(), and call leave from your own handler"
-            )
         self._model, self._optimizer, self._state = model, optimizer, State(model, optimizer, extras)
         self._ddp_options, self._on_reform = dict(ddp or {}), on_reform
         self._call_timeout = None if call_timeout is None else timedelta(seconds=call_timeout)
@@ -110,9 +122,14 @@ class Group:
             "checkpointDir": checkpoint_dir,
             "checkpointEvery": checkpoint_every,
             "checkpointInterval": nanoseconds(checkpoint_interval),
+            "checkpointBlocking": checkpoint_blocking,
+            "stepTimeout": nanoseconds(step_timeout),
+            "verifyEvery": verify_every,
+            "leaveOn": list(leave_on),
         }
+        self._signals = set(leave_on)
         self._handle = self._run("group", {}, group=options, **configure(settings))["handle"]
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in leave_on}
+        _taken_signals.update(self._signals)
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -201,18 +218,6 @@ class Group:
             self._wrapper._remove_autograd_hooks()  # a traceback may keep it alive
             self._wrapper = None
 
-    def _on_signal(self, number: int, _: FrameType | None) -> None:
-        if _native.forked():  # a worker has inherited the handler
-            self._restore_handlers()
-            signal.raise_signal(number)
-        else:
-            self.leave()
-
-    def _restore_handlers(self) -> None:
-        while self._handlers:
-            number, handler = self._handlers.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
     def leave(self) -> None:
         """Does what SIGTERM does, from any thread: the rank takes part in one more step, and the next raises Left."""
         if not self._closed:
@@ -233,10 +238,11 @@ class Group:
         try:
             self._run("close", {})
         finally:
-            self._restore_handlers()
+            _restore_handlers(self._signals)
             self._drop_wrapper()
             if self._world is not None and dist.is_initialized():
                 dist.destroy_process_group()
+            self._world = None
             _native.release(self._handle)
 
 

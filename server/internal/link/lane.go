@@ -57,7 +57,9 @@ func (l *link) dialLane(s *stream, number uint32) (err error) {
 	m, key := l.mesh, pathKey{s.channel.id, number}
 	m.update(func() {
 		var release func()
-		if err = l.paths.noLane; err == nil {
+		if err = l.paths.noLane; s.over() {
+			err = errNotOpen
+		} else if err == nil {
 			if release, err = l.reserve(number, 0); err == nil {
 				release() // this only spares the peer a connection that addLane would refuse
 			}

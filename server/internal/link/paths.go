@@ -125,23 +125,30 @@ func (l *link) openPath(s *stream, number uint32) {
 			}
 		})
 		// Only the first path makes enough of a difference to wait for.
-		if !again || number > 1 || m.until(pause, s.over) || m.ctx.Err() != nil {
+		if !again || number > 1 {
+			return
+		}
+		select { // not m.until, which would wake every channel that lacks a path at every signal
+		case <-time.After(pause):
+		case <-l.ctx.Done():
 			return
 		}
 	}
 }
 
+var errNotOpen = errors.New("the channel is not open")
+
 // claimPath returns the stream to which the dialler may add a path. mu is held.
 func (l *link) claimPath(key pathKey) (*stream, error) {
 	c := l.mesh.channels[key.channel]
 	if c == nil || c.streams[l.peer.rank] == nil {
-		return nil, errors.New("the channel is not open")
+		return nil, errNotOpen
 	}
 	switch s := c.streams[l.peer.rank]; {
 	case key.number < 1 || key.number > transport.MaxPaths || s.begun[key.number]:
 		return nil, fmt.Errorf("the channel cannot have a path with the number %d", key.number)
 	case !s.answered || s.over():
-		return nil, errors.New("the channel is not open")
+		return nil, errNotOpen
 	default:
 		return s, nil
 	}

@@ -107,6 +107,7 @@ func (c *Channel) Lock() {
 // Unlock ends that use.
 func (c *Channel) Unlock() {
 	c.forgetWanted()
+	c.news = c.arming // a step that let the caller in must say again what it wants
 	c.latest, c.longest = delay{}, delay{}
 	if c.awaited.Load() != nil && c.serve == nil {
 		c.awaited.Store(nil)

@@ -216,8 +216,7 @@ func (c *Channel) share() {
 		c.mu.Unlock()
 		runtime.Gosched()
 		c.mu.Lock()
-		uses := c.uses.Load()
-		c.news, c.seenUses = c.news || uses != c.seenUses, uses
+		c.seenUses = c.uses.Load()
 	}
 	if now()-before > ranAnother {
 		c.sharing = sharedPolls

@@ -20,7 +20,7 @@ func (c *comm) Awaited(context.Context) (backend.Awaited, error) {
 		return backend.Awaited{Name: r.session.Awaited(), Reforming: true}, nil
 	}
 	for _, comm := range s.comms {
-		for _, w := range []*link.Wait{comm.wait, comm.mailWait} {
+		for _, w := range []*link.Wait{comm.wait, comm.messageWait} {
 			if w != nil && s.epoch == e && w.Absent && w.Root != e.Rank && time.Since(w.Since) > longest.For {
 				longest = backend.Awaited{Name: e.Members[w.Root].Name, For: time.Since(w.Since)}
 			}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/backend"
@@ -50,6 +51,17 @@ type request struct {
 	done chan struct{}
 	seq  uint64
 	err  error
+	// Whichever of AfterDone and finish comes second finds after set.
+	after atomic.Pointer[func()]
+}
+
+var nothing = func() {}
+
+// AfterDone implements backend.Notifier.
+func (r *request) AfterDone(f func()) {
+	if r.after.Swap(&f) != nil {
+		f()
+	}
 }
 
 // Wait blocks until the call is over, and returns its error.
@@ -64,6 +76,9 @@ func (r *request) Done() <-chan struct{} { return r.done }
 func (r *request) finish(err error) *request {
 	r.err = err
 	close(r.done)
+	if f := r.after.Swap(&nothing); f != nil {
+		(*f)()
+	}
 	return r
 }
 
@@ -81,12 +96,12 @@ func (c *comm) do(ctx context.Context, call *colls.Call) (uint64, error) {
 	if err != nil {
 		return 0, err
 	}
-	if !c.queue.acquire() {
+	if !c.queue.Acquire() {
 		r := c.enqueue(ctx, j)
 		err := r.Wait()
 		return r.seq, err
 	}
-	defer c.queue.release()
+	defer c.queue.Release()
 	return c.run(ctx, j)
 }
 
@@ -109,7 +124,7 @@ func (c *comm) enqueue(ctx context.Context, j *job) *request {
 	if !over {
 		stop = context.AfterFunc(ctx, func() { c.cancelled(ctx, title.Title(0)) })
 	}
-	err := c.queue.add(func() {
+	err := c.queue.Add(func() {
 		stop()
 		var err error
 		r.seq, err = c.run(ctx, j)

@@ -5,9 +5,11 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rankmesh/rankmesh/internal/colls"
 	"github.com/rankmesh/rankmesh/internal/membership"
+	"github.com/rankmesh/rankmesh/internal/serial"
 	"github.com/rankmesh/rankmesh/server/internal/chunk"
 	"github.com/rankmesh/rankmesh/server/internal/exec"
 	"github.com/rankmesh/rankmesh/server/internal/link"
@@ -30,10 +32,14 @@ type comm struct {
 	planner  *colls.Planner
 	channel  *link.Channel
 	executor *exec.Executor
-	queue    queue
+	queue    serial.Queue
 
-	mail   *link.Channel
-	office *p2p.Office
+	messages *link.Channel
+	matcher  *p2p.Matcher
+	// endings ends the sends and receives that need more than the matcher's lock allows.
+	endings serial.Queue
+	// gaveUpOn says whom they were waiting for when one was cancelled.
+	gaveUpOn atomic.Pointer[string]
 
 	// groups counts the calls of CreateGroup for each set of ranks. The epoch's mu guards it.
 	groups map[uint64]uint64
@@ -45,10 +51,10 @@ func (e *epoch) newComm(id uint64, members []int, topology *colls.Topology) *com
 	c := &comm{epoch: e, id: id, rank: slices.Index(members, e.Rank), members: members, topology: topology}
 	chunkSize := e.rank.cfg.ChunkSize
 	c.planner = colls.NewPlanner(colls.Place{Rank: c.rank, Size: len(members), Nodes: c.nodes(), Topology: topology}, e.rank.rules, chunkSize)
-	c.channel, c.mail = e.mesh.Open(id), e.mesh.Open(id+1)
+	c.channel, c.messages = e.mesh.Open(id), e.mesh.Open(id+1)
 	c.executor = exec.New(&ports{c.channel, members, make([]chunk.Port, len(members))}, len(members), chunkSize)
-	c.office = p2p.New(e.mesh, c.mail, e.Rank, members, chunkSize)
-	c.mail.Messages = c.describeMessages
+	c.matcher = p2p.New(e.mesh, c.messages, e.Rank, members, chunkSize)
+	c.messages.Messages = c.describeMessages
 	return c
 }
 
@@ -84,7 +90,7 @@ func (p *ports) Err(ctx context.Context) error { return p.channel.Err(ctx) }
 // stop refuses new calls, and returns channels that close as those in progress
 // end.
 func (c *comm) stop(reason error) []<-chan struct{} {
-	return []<-chan struct{}{c.queue.close(reason), c.office.Close(reason)}
+	return []<-chan struct{}{c.queue.Close(reason), c.matcher.Close(reason)}
 }
 
 // Rank returns this process's rank in the communicator.

@@ -195,7 +195,7 @@ func (c *comm) Close() (err error) {
 	c.closeOnce.Do(func() {
 		err = e.drain(c.stop(fault.New(fault.ErrClosed, "the communicator is closed")))
 		c.channel.Close()
-		c.mail.Close()
+		c.messages.Close()
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		delete(e.comms, c.id)

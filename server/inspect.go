@@ -101,7 +101,7 @@ func callViews(comms []commStatus) (running, recent []*pb.CallView) {
 			}
 		}
 		for _, m := range c.messages {
-			running = append(running, messageView(c.id, m, c.mailWait))
+			running = append(running, messageView(c.id, m, c.messageWait))
 		}
 	}
 	slices.SortStableFunc(running, func(a, b *pb.CallView) int {
@@ -123,7 +123,7 @@ func callView(comm uint64, call calllog.Call) *pb.CallView {
 }
 
 func messageView(comm uint64, m p2p.Pending, w *link.Wait) *pb.CallView {
-	view := &pb.CallView{Communicator: comm, Collective: direction(m), Tag: new(int64(m.Tag)), Elapsed: durationpb.New(time.Since(m.Since))}
+	view := &pb.CallView{Communicator: comm, Collective: direction(m.Send), Tag: new(int64(m.Tag)), Elapsed: durationpb.New(time.Since(m.Since))}
 	if w != nil && w.Peer == m.Peer {
 		return withWait(view, w)
 	}
@@ -133,8 +133,8 @@ func messageView(comm uint64, m p2p.Pending, w *link.Wait) *pb.CallView {
 	return view
 }
 
-func direction(m p2p.Pending) string {
-	if m.Send {
+func direction(send bool) string {
+	if send {
 		return "send"
 	}
 	return "recv"

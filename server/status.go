@@ -39,10 +39,10 @@ type commStatus struct {
 	*comm
 	// calls holds the latest, oldest first. The last may be running.
 	calls []calllog.Call
-	// wait and mailWait are set while a collective, or a send or receive, is
+	// wait and messageWait are set while a collective, or a send or receive, is
 	// stalled.
-	wait, mailWait *link.Wait
-	messages       []p2p.Pending
+	wait, messageWait *link.Wait
+	messages          []p2p.Pending
 }
 
 func (r *localRank) status() rankStatus {
@@ -82,19 +82,19 @@ func (c *comm) status() commStatus {
 	if w, ok := c.channel.Wait(); ok {
 		s.wait = &w
 	}
-	if w, ok := c.mail.Wait(); ok {
-		s.mailWait = &w
+	if w, ok := c.messages.Wait(); ok {
+		s.messageWait = &w
 	}
-	s.messages, _ = c.office.Pending(pendingMessages)
+	s.messages, _ = c.matcher.Pending(pendingMessages)
 	return s
 }
 
 // describeMessages names the oldest sends and receives in progress, for the log.
 func (c *comm) describeMessages() string {
-	pending, total := c.office.Pending(loggedCalls)
+	pending, total := c.matcher.Pending(loggedCalls)
 	var titles []string
 	for _, m := range pending {
-		titles = append(titles, recorder.MessageTitle(direction(m), int64(m.Peer), int64(m.Tag)))
+		titles = append(titles, recorder.MessageTitle(direction(m.Send), int64(m.Peer), int64(m.Tag)))
 	}
 	if more := total - len(pending); more > 0 {
 		titles = append(titles, fmt.Sprint(more, " more"))

@@ -10,6 +10,13 @@ type Request interface {
 	Done() <-chan struct{}
 }
 
+// A Notifier is a Request whose end needs no goroutine to wait for it.
+type Notifier interface {
+	// AfterDone has f called once the call is over, which may be at once. It takes
+	// only one function, and that must not block.
+	AfterDone(f func())
+}
+
 // A MessageRequest is a send or a receive in flight.
 type MessageRequest interface {
 	Request

@@ -102,11 +102,11 @@ func TestStoppingTheRankReachesItsDriverAndTheOthers(t *testing.T) {
 // The receive is in flight when the rank stops, and must not get ErrClosed, on
 // which a program ends.
 func TestADriverOutlastsTheRestartOfItsRank(t *testing.T) {
-	j := servicetest.Start(t, 2, 2)
+	j, meet := servicetest.Start(t, 2, 2), meeting(2)
 	driveAll(j, 2, func(ctx context.Context, c *client.Comm) error {
 		receive := client.IRecv(ctx, c, []byte{0}, 1-c.Rank(), 0)
 		err := count(ctx, c, 2)
-		if c.Rank() == 0 {
+		if meet(); c.Rank() == 0 {
 			err = errors.Join(err, j.Restart(0))
 		}
 		return errors.Join(err, blames(receive.Wait(), client.ErrPeerLost, 0), reformTo(ctx, c, 2))

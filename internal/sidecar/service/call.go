@@ -19,7 +19,8 @@ type call struct {
 	comm    backend.LocalComm
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
-	inline  bool // it runs on the goroutine that read it
+	inline  bool            // it runs on the goroutine that read it
+	started backend.Request // a collective, send or receive that runs in the background
 
 	cost             uint64
 	sendBuf, recvBuf *[]byte // from the pool, unless shared; one buffer if the call works in place
@@ -93,8 +94,8 @@ func lend(size uint64) (*[]byte, []byte) {
 	return b, *b
 }
 
-// launch gives a call its place in the order, and leaves the rest to a goroutine.
-// A blocking call is instead returned whole, for the pipe's reader to make.
+// launch gives a call its place in the order, and has it answered in the
+// background. A blocking call is instead returned whole, for the pipe's reader to make.
 func (n *session) launch(c *call) (work func()) {
 	n.mu.Lock()
 	if n.open.Err() != nil {
@@ -115,21 +116,34 @@ func (n *session) launch(c *call) (work func()) {
 	c.inline = c.request.GetBlocking() && n.pipe != nil && n.pipe.Idle()
 	wait := n.begin(c)
 	c.request = nil // its lists may be long
+	if started, ok := c.started.(backend.Notifier); ok {
+		started.AfterDone(func() {
+			err := wait()
+			n.running.Done()
+			_ = n.answers.Add(func() { n.conclude(c, err) }) // it is never closed
+		})
+		return nil
+	}
 	work = func() {
-		defer n.replying.Done()
 		err := wait()
 		n.running.Done()
-		// A driver would take these for the end of its own work. The end of the
-		// stream tells it instead that it has lost its rank.
-		if n.life.Err() == nil || !errors.Is(err, fault.ErrClosed) && !errors.Is(err, context.Canceled) {
-			n.answer(c, err)
-		}
+		n.conclude(c, err)
 	}
 	if c.inline {
 		return work
 	}
 	go work()
 	return nil
+}
+
+// conclude answers a call that was launched, unless the rank's shutdown has cut it
+// short. A driver would take that error for the end of its own work, while the end
+// of the stream tells it that it has lost its rank.
+func (n *session) conclude(c *call, err error) {
+	defer n.replying.Done()
+	if n.life.Err() == nil || !errors.Is(err, fault.ErrClosed) && !errors.Is(err, context.Canceled) {
+		n.answer(c, err)
+	}
 }
 
 // drop answers a call that has not got all its data.

@@ -30,7 +30,8 @@ func (n *session) begin(c *call) (wait func() error) {
 		if c.inline {
 			return func() error { return c.comm.Do(c.ctx, collective) }
 		}
-		return c.comm.Start(c.ctx, collective).Wait
+		c.started = c.comm.Start(c.ctx, collective)
+		return c.started.Wait
 	case *pb.DriveRequest_Send_:
 		return c.post(true, r.Send.GetDestination(), r.Send.GetTag(), r.Send.GetType(), c.send)
 	case *pb.DriveRequest_Receive_:
@@ -152,6 +153,7 @@ func (c *call) post(send bool, peer, tag int64, element *pb.ElementType, data []
 		return outcome(err)
 	}
 	r := c.comm.Post(c.ctx, backend.Message{Send: send, Peer: drive.Int(peer), Tag: drive.Int(tag), Type: t, Data: data})
+	c.started = r
 	return func() error {
 		if err := r.Wait(); err != nil {
 			return err
@@ -218,9 +220,11 @@ func derive(ctx context.Context, parent backend.Comm, r *pb.DriveRequest_Derive)
 		return parent.CartSub(ctx, shape.CartSub.GetRemain())
 	case *pb.DriveRequest_Derive_Graph:
 		return parent.Graph(ctx, drive.Ints[int](shape.Graph.GetSources()), drive.Ints[int](shape.Graph.GetDestinations()))
-	default:
-		return parent.Dup(ctx)
 	}
+	if len(r.ProtoReflect().GetUnknown()) > 0 { // a shape of a later release
+		return nil, errUnknownCall
+	}
+	return parent.Dup(ctx)
 }
 
 // register gives a communicator a handle, and makes it a call's result. mu is held.

@@ -12,6 +12,7 @@ import (
 	pb "github.com/rankmesh/rankmesh/gen/rankmesh/v1"
 	"github.com/rankmesh/rankmesh/internal/backend"
 	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/internal/serial"
 	"github.com/rankmesh/rankmesh/internal/sidecar/drive"
 )
 
@@ -36,6 +37,7 @@ type session struct {
 	// that have only their answer left to send.
 	running, replying sync.WaitGroup
 
+	answers serial.Queue // of calls that ran in the background
 	sending sync.Mutex
 	upload  *call // the call whose data is arriving; only take uses it
 

@@ -134,6 +134,10 @@ func TestACallOfALaterVersionIsRefused(t *testing.T) {
 		s.want("", invalid, "no call")
 		s.healthy()
 	}
+	r := parse(t, world+"derive {}")
+	r.GetDerive().ProtoReflect().SetUnknown(protowire.AppendBytes(protowire.AppendTag(nil, 99, protowire.BytesType), nil))
+	s.send(r)
+	s.want("", invalid, "no call")
 }
 
 func TestLimitOnCallsInFlight(t *testing.T) {

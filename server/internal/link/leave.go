@@ -52,6 +52,13 @@ func (m *Mesh) Left(rank int) bool {
 	return m.machine.Left(rank)
 }
 
+// SaidGoodbye reports whether a rank has left on purpose.
+func (m *Mesh) SaidGoodbye(rank int) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.goodbyes[rank] != nil
+}
+
 // noteGoodbye acts on any rank's goodbye. mu is held.
 func (m *Mesh) noteGoodbye(g *pb.Goodbye) {
 	rank := int(g.GetRank())

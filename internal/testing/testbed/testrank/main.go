@@ -7,6 +7,7 @@
 //	join               join the job that the RANKMESH_* variables describe
 //	allreduce BYTES    reduce once, and check the sum
 //	loop BYTES         reduce for ever, reforming after failures; report the first sum in each world
+//	recv               wait for a message from any rank
 //	reform             open the next epoch
 //	compute DURATION   keep every thread busy
 //	close              leave the job
@@ -73,6 +74,9 @@ func (r *rank) obey(ctx context.Context, verb, arg string) (outcome string, err 
 		return testbed.Reduced, r.allreduce(ctx, arg)
 	case "loop":
 		return testbed.Done, r.loop(ctx, arg)
+	case "recv":
+		_, err := client.Recv[byte](ctx, r.world, nil, client.AnySource, client.AnyTag)
+		return testbed.Done, err
 	case "reform":
 		return testbed.Formed, r.reform(ctx)
 	case "compute":

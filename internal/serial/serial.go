@@ -1,20 +1,20 @@
-package server
+// Package serial runs functions in order, with a goroutine only while there are some.
+package serial
 
 import "sync"
 
-// A queue runs one communicator's calls in order. A blocking call that finds it
-// idle runs on the caller's goroutine; others get a goroutine that lasts until
-// the queue is empty.
-type queue struct {
+// A Queue runs calls one after the other. A caller that finds it idle may acquire
+// it, and make its call itself. The zero Queue is open and idle.
+type Queue struct {
 	mu      sync.Mutex
 	busy    bool
 	waiting []func()
 	closed  error
-	idle    chan struct{} // made by close, and closed once nothing runs
+	idle    chan struct{} // made by Close, and closed once nothing runs
 }
 
-// acquire takes the queue if it is open and idle. release gives it back.
-func (q *queue) acquire() bool {
+// Acquire takes the queue if it is open and idle.
+func (q *Queue) Acquire() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	ok := !q.busy && q.closed == nil
@@ -22,14 +22,15 @@ func (q *queue) acquire() bool {
 	return ok
 }
 
-func (q *queue) release() {
+// Release undoes Acquire.
+func (q *Queue) Release() {
 	if next := q.next(); next != nil {
 		go q.work(next)
 	}
 }
 
-// add queues a call, or returns why the queue is closed.
-func (q *queue) add(call func()) error {
+// Add queues a call, or returns why the queue is closed.
+func (q *Queue) Add(call func()) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	switch {
@@ -44,14 +45,14 @@ func (q *queue) add(call func()) error {
 	return nil
 }
 
-func (q *queue) work(call func()) {
+func (q *Queue) work(call func()) {
 	for ; call != nil; call = q.next() {
 		call()
 	}
 }
 
 // next returns the call to run next, or nil after marking the queue idle.
-func (q *queue) next() func() {
+func (q *Queue) next() func() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if len(q.waiting) > 0 {
@@ -66,9 +67,9 @@ func (q *queue) next() func() {
 	return nil
 }
 
-// close refuses further calls, and returns a channel that closes once those in
+// Close refuses further calls, and returns a channel that closes once those in
 // the queue have run.
-func (q *queue) close(reason error) <-chan struct{} {
+func (q *Queue) Close(reason error) <-chan struct{} {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.closed = reason

@@ -1,0 +1,201 @@
+package p2p
+
+import (
+	"bytes"
+	"math"
+
+	"github.com/rankmesh/rankmesh/internal/fault"
+	"github.com/rankmesh/rankmesh/server/internal/calllog"
+)
+
+const (
+	// Unexpected messages are taken in up to softLimit. They go on to hardLimit
+	// only while a receive waits behind them.
+	softLimit = 64 << 20
+	hardLimit = 1 << 30
+	// What a message and each of its chunks take beside their payload.
+	messageCost = 256
+	chunkCost   = 32
+
+	// stepBytes is about the most that a step takes from one stream, or copies to
+	// receives. It then lets other users have the channel's lock.
+	stepBytes = 4 << 20
+	// postBytes is the largest unexpected message that Post copies itself.
+	postBytes = 64 << 10
+)
+
+// A message has begun to arrive.
+type message struct {
+	source, tag int
+	call        []byte
+	total, got  uint64
+	op          *Op // the receive, once there is one
+
+	// chunks came before the receive. The first belongs at offset copied.
+	chunks [][]byte
+	copied int
+	nodes  [4]node[message] // while it is unexpected, one for each of its patterns
+}
+
+// receive gives a new receive the oldest message that matches it, or posts it.
+func (m *Matcher) receive(op *Op) {
+	msg := m.unexpected[pattern{op.Peer, op.Tag}].front()
+	if msg == nil {
+		if op.Peer != Any && op.Peer != m.self {
+			m.peer(m.port(op.Peer)) // so that the stream's end is noticed
+		}
+		m.posted.push(pattern{op.Peer, op.Tag}, &op.queued, op)
+		m.postedFor[op.Peer]++
+		return
+	}
+	for i, k := range patterns(msg.source, msg.tag) {
+		m.unexpected.remove(k, &msg.nodes[i])
+	}
+	m.held -= messageCost + len(msg.call)
+	switch {
+	case !m.match(msg, op):
+	case msg.got <= postBytes:
+		m.copyChunks(msg, math.MaxInt)
+	default:
+		m.copying = append(m.copying, msg)
+	}
+}
+
+func (m *Matcher) unpost(op *Op) {
+	m.posted.remove(pattern{op.Peer, op.Tag}, &op.queued)
+	m.postedFor[op.Peer]--
+}
+
+// arrive gives a new message to the oldest receive that matches it, or keeps it.
+func (m *Matcher) arrive(source, tag int, call []byte, total uint64) *message {
+	msg := &message{source: source, tag: tag, call: m.lastCall, total: total}
+	if !bytes.Equal(call, msg.call) {
+		msg.call = bytes.Clone(call)
+	}
+	var oldest *Op
+	for _, k := range patterns(source, tag) {
+		if op := m.posted[k].front(); op != nil && (oldest == nil || op.number < oldest.number) {
+			oldest = op
+		}
+	}
+	if oldest != nil {
+		m.unpost(oldest)
+		m.match(msg, oldest)
+		return msg
+	}
+	for i, k := range patterns(source, tag) {
+		m.unexpected.push(k, &msg.nodes[i], msg)
+	}
+	m.held += messageCost + len(msg.call)
+	return msg
+}
+
+// match joins a message and a receive, or fails the epoch if they do not fit.
+func (m *Matcher) match(msg *message, op *Op) bool {
+	size := max(op.Type.Size(), 1)
+	switch {
+	case !bytes.Equal(msg.call, m.call(op.Type)):
+		_ = m.mesh.Fail(fault.ErrMismatch, msg.source, "with tag %d, %s sent type %q but %s receives type %q",
+			msg.tag, m.mesh.Who(msg.source), calllog.Decode(msg.call).Type, m.mesh.Who(m.self), op.Type)
+		return false
+	case msg.total > uint64(len(op.Data)):
+		_ = m.mesh.Fail(fault.ErrMismatch, msg.source, "with tag %d, %s sent count %d but %s has room for %d",
+			msg.tag, m.mesh.Who(msg.source), msg.total/uint64(size), m.mesh.Who(m.self), len(op.Data)/size)
+		return false
+	}
+	msg.op, op.Peer, op.Tag, op.Data = op, msg.source, msg.tag, op.Data[:msg.total]
+	if rest := op.Data[msg.got:]; len(rest) > m.cutter.Size && msg.source != m.self {
+		m.peers[msg.source].stream.Expect(len(rest), rest)
+	}
+	return true
+}
+
+// takeChunks takes what a stream has brought, as far as there is room.
+func (m *Matcher) takeChunks(p *peer) {
+	source := p.stream.Peer()
+	for left := stepBytes; m.mesh.Err() == nil; {
+		c := p.stream.Peek()
+		switch {
+		case c == nil:
+			return
+		case left <= 0:
+			m.again = true
+			return
+		case c.Seq > math.MaxInt:
+			_ = m.mesh.Fail(fault.ErrMismatch, source, "%s sent a message with tag %d, which is out of range", m.mesh.Who(source), c.Seq)
+			return
+		case p.arriving == nil:
+			p.arriving = m.arrive(source, int(c.Seq), c.Call, c.Total)
+		}
+		msg := p.arriving
+		if uint64(c.Len) > msg.total-msg.got {
+			_ = m.mesh.Fail(fault.ErrMismatch, source, "%s sent a message longer than it announced", m.mesh.Who(source))
+			return
+		}
+		if msg.op == nil && m.held > softLimit && m.postedFor[source]+m.postedFor[Any] == 0 {
+			return
+		}
+		m.fill(msg, c.Pieces, c.Len)
+		left -= messageCost + c.Len
+		p.stream.Pop()
+		if msg.got == msg.total {
+			p.arriving = nil
+		}
+	}
+}
+
+// fill adds a chunk of n bytes to a message.
+func (m *Matcher) fill(msg *message, pieces [][]byte, n int) {
+	switch {
+	case msg.op != nil:
+		for _, piece := range pieces {
+			if to := msg.op.Data[msg.got:]; len(piece) > 0 && &to[0] != &piece[0] { // the stream may have put it there
+				copy(to, piece)
+			}
+			msg.got += uint64(len(piece))
+		}
+		m.deliver(msg)
+	case n > hardLimit-m.held:
+		_ = m.mesh.Fail(fault.ErrAborted, m.self, "%s holds over %d bytes of messages that it has not asked for: receive them in the order sent",
+			m.mesh.Who(m.self), hardLimit)
+	case n > 0:
+		msg.chunks = append(msg.chunks, bytes.Join(pieces, nil))
+		msg.got += uint64(n)
+		m.held += chunkCost + n
+	}
+}
+
+// copyMatched does a step's part of copying large unexpected messages to their receives.
+func (m *Matcher) copyMatched() {
+	if len(m.copying) == 0 {
+		return
+	}
+	for left := stepBytes; left > 0 && len(m.copying) > 0; {
+		msg := m.copying[0]
+		if left = m.copyChunks(msg, left); len(msg.chunks) == 0 {
+			m.copying[0], m.copying = nil, m.copying[1:]
+		}
+	}
+	m.again = true // for the rest, and for streams that waited for room
+}
+
+// copyChunks copies about limit bytes of a message's chunks to its receive, and
+// returns what is left of the limit.
+func (m *Matcher) copyChunks(msg *message, limit int) int {
+	for len(msg.chunks) > 0 && limit > 0 {
+		n := copy(msg.op.Data[msg.copied:], msg.chunks[0])
+		msg.chunks[0], msg.chunks = nil, msg.chunks[1:]
+		msg.copied, limit = msg.copied+n, limit-n
+		m.held -= chunkCost + n
+	}
+	m.deliver(msg)
+	return limit
+}
+
+// deliver finishes a message's receive once that has all of it.
+func (m *Matcher) deliver(msg *message) {
+	if op := msg.op; msg.got == msg.total && len(msg.chunks) == 0 {
+		msg.op = nil // an empty message may still be in its stream
+		m.finish(op, nil)
+	}
+}

@@ -47,6 +47,28 @@ func TestStepTimeoutEvictsTheRankThatHangs(t *testing.T) {
 	}
 }
 
+func TestStepTimeoutCoversAWaitForAMessage(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, 3, meshtest.MinSize(2))
+	hook, release := hang(0, 3)
+	j.setUp = func(r *rank) { r.options = append(r.options, elastic.StepTimeout(stepTimeout)) }
+	j.during = func(r *rank, s elastic.Step) (err error) { // a pipeline
+		if s.Number == 4 {
+			release()
+		}
+		if err = hook(r, s); err == nil && s.Comm.Rank() > 0 {
+			_, err = client.Recv(r.ctx, s.Comm, []int{0}, s.Comm.Rank()-1, 0)
+		}
+		if next := s.Comm.Rank() + 1; err == nil && next < s.Comm.Size() {
+			err = client.Send(r.ctx, s.Comm, []int{0}, next, 0)
+		}
+		return err
+	}
+	j.run()
+	j.failed(0, client.ErrEvicted, "step timeout")
+	j.finished(1, 2)
+}
+
 func TestCopiesAndCheckpointsDoNotCountTowardsTheTimeout(t *testing.T) {
 	j, dir := newJob(t, 2, meshtest.MinSize(1)), t.TempDir()
 	j.done = func(l *ledger) bool { return len(l.Sizes) >= 3 }

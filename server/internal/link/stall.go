@@ -93,6 +93,9 @@ func (m *Mesh) answerProbe(l *link, log *pb.CallLog) {
 		}
 		begun, _ := asked.Log.Counts()
 		reply.RootEntered = begun >= log.GetCalls()
+		if asked.Messages != nil { // they are not counted, so the question is whether it is in any call
+			reply.RootEntered = m.inCollective()
+		}
 	}
 	if c := m.stalled(asked); c != nil {
 		if c.stall.askers == nil {
@@ -105,6 +108,16 @@ func (m *Mesh) answerProbe(l *link, log *pb.CallLog) {
 		}
 	}
 	l.post(&pb.Signal{Kind: &pb.Signal_ProbeReply{ProbeReply: reply}})
+}
+
+// inCollective reports whether any collective is running. mu is held.
+func (m *Mesh) inCollective() bool {
+	for _, c := range m.channels {
+		if begun, ended := c.Log.Counts(); begun > ended {
+			return true
+		}
+	}
+	return false
 }
 
 // stalled returns the channel that holds this rank up, preferring the given

@@ -1,0 +1,123 @@
+package elastic_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/rankmesh/rankmesh/client"
+	"github.com/rankmesh/rankmesh/client/elastic"
+	"github.com/rankmesh/rankmesh/internal/sidecar/service"
+	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
+	"github.com/rankmesh/rankmesh/server"
+)
+
+// served is a cluster whose programs drive served ranks. A rank stops with its program.
+type served struct {
+	t    *testing.T
+	size int
+
+	mu       sync.Mutex
+	job      *servicetest.Job
+	kills    []func()
+	programs sync.WaitGroup
+}
+
+func newServedJob(t *testing.T, size, minSize int) *job {
+	t.Parallel()
+	j := newJob(t, size)
+	rank := server.Config{Size: size, MinSize: minSize, Logger: slog.New(slog.NewTextHandler(j, nil))}
+	j.cluster = &served{t: t, size: size, job: servicetest.New(t, service.Config{Rank: rank})}
+	return j
+}
+
+func (s *served) Go(f func(context.Context, *client.Comm) error) {
+	for range s.size {
+		s.Add(f)
+	}
+}
+
+func (s *served) Add(f func(context.Context, *client.Comm) error) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	i, address := len(s.kills), s.job.Serve()
+	ctx, cancel := context.WithCancel(s.job.Ctx)
+	rank := s.job.Ranks[i]
+	kill := sync.OnceFunc(func() {
+		cancel()
+		_ = rank.Close() // it reports a call that it cut short
+	})
+	s.kills = append(s.kills, kill)
+	s.programs.Go(func() {
+		defer kill()
+		c, err := client.Dial(ctx, address)
+		if err == nil {
+			err = f(ctx, c)
+		}
+		if err != nil {
+			s.t.Errorf("rank %d: %v", i, err)
+		}
+	})
+	return i
+}
+
+func (s *served) Kill(i int) {
+	s.mu.Lock()
+	kill := s.kills[i]
+	s.mu.Unlock()
+	kill()
+}
+
+func (s *served) Wait() { s.programs.Wait() }
+
+func TestServedShardsOutliveAnOddNewcomer(t *testing.T) {
+	j := newServedJob(t, 2, 1)
+	j.setUp = func(r *rank) { r.state.Ballast = make([]byte, 3<<20) }
+	j.withNewcomer(func(r *rank, s elastic.Step) error {
+		return reduceAs(r, s.Comm, []string{"float32", "bfloat16"}[r.id/2])
+	})
+	j.shard(1).run()
+	j.finished(0, 1)
+	j.failed(2, client.ErrMismatch, `"rank-2" calls allreduce "bfloat16"`)
+}
+
+func TestServedRankThatHangsIsEvicted(t *testing.T) {
+	j := newServedJob(t, 3, 2)
+	hook, release := hang(1, 3)
+	j.setUp = func(r *rank) { r.options = append(r.options, elastic.StepTimeout(stepTimeout)) }
+	j.during = func(r *rank, s elastic.Step) error {
+		if s.Number == 4 {
+			release()
+		}
+		return hook(r, s)
+	}
+	j.shard(2).run()
+	j.finished(0, 2)
+	j.failed(1, client.ErrEvicted, "step timeout")
+}
+
+func TestServedComputeEndsWithTheEpoch(t *testing.T) {
+	j, dir := newServedJob(t, 3, 2), t.TempDir()
+	j.setUp = func(r *rank) { r.options = append(r.options, elastic.CheckpointDir(dir), elastic.VerifyEvery(2)) }
+	j.during = func(r *rank, s elastic.Step) error {
+		if s.Number != 3 || s.Comm.Size() == 2 {
+			return nil
+		}
+		if r.id == 1 {
+			j.Kill(1)
+		}
+		select {
+		case <-r.ctx.Done():
+			return r.ctx.Err()
+		case <-time.After(30 * time.Second):
+			return errors.New("a long round was finished in vain")
+		}
+	}
+	j.run()
+	if j.finished(0, 2); !exists(checkpointFile(dir, 10)) {
+		t.Error("the last step is not stored")
+	}
+}

@@ -72,6 +72,18 @@ func TestNewcomerWritesToItsOwnVolumeAtOnce(t *testing.T) {
 	}
 }
 
+// A start without some volumes then finds the newest step on any of the others.
+func TestAllVolumesGetACheckpointThatOneAsksFor(t *testing.T) {
+	j, dirs := newJob(t, 2), []string{t.TempDir(), t.TempDir()}
+	j.setUp = func(r *rank) {
+		r.options = append(r.options, elastic.CheckpointDir(dirs[r.id]), elastic.CheckpointEvery(int64(7+100*r.id)))
+	}
+	j.run()
+	if j.finished(0, 1); !exists(checkpointFile(dirs[1], 7)) {
+		t.Error("only one volume has step 7")
+	}
+}
+
 func TestUnreadableOlderCheckpointDoesNotMatter(t *testing.T) {
 	dir := t.TempDir()
 	runTo(t, 2, dir).finished(0)

@@ -10,6 +10,8 @@ import (
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/client/elastic"
+	"github.com/rankmesh/rankmesh/client/meshtest"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
 	"github.com/rankmesh/rankmesh/internal/sidecar/service"
 	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 	"github.com/rankmesh/rankmesh/server"
@@ -19,9 +21,10 @@ import (
 type served struct {
 	t    *testing.T
 	size int
+	log  *slog.Logger
+	job  *servicetest.Job
 
 	mu       sync.Mutex
-	job      *servicetest.Job
 	kills    []func()
 	programs sync.WaitGroup
 }
@@ -30,8 +33,17 @@ func newServedJob(t *testing.T, size, minSize int) *job {
 	t.Parallel()
 	j := newJob(t, size)
 	rank := server.Config{Size: size, MinSize: minSize, Logger: slog.New(slog.NewTextHandler(j, nil))}
-	j.cluster = &served{t: t, size: size, job: servicetest.New(t, service.Config{Rank: rank})}
+	j.cluster = &served{t: t, size: size, log: rank.Logger, job: servicetest.New(t, service.Config{Rank: rank})}
 	return j
+}
+
+// inBothForms tests a job whose ranks call Join, and one whose ranks call Dial.
+func inBothForms(t *testing.T, size, minSize int, test func(*job)) {
+	t.Run("Join", func(t *testing.T) {
+		t.Parallel()
+		test(newJob(t, size, meshtest.MinSize(minSize)))
+	})
+	t.Run("Dial", func(t *testing.T) { test(newServedJob(t, size, minSize)) })
 }
 
 func (s *served) Go(f func(context.Context, *client.Comm) error) {
@@ -43,17 +55,22 @@ func (s *served) Go(f func(context.Context, *client.Comm) error) {
 func (s *served) Add(f func(context.Context, *client.Comm) error) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	i, address := len(s.kills), s.job.Serve()
-	ctx, cancel := context.WithCancel(s.job.Ctx)
-	rank := s.job.Ranks[i]
-	kill := sync.OnceFunc(func() {
+	i, power := len(s.kills), new(outage.Switch)
+	cfg := s.job.Config(i)
+	ctx, cancel := context.WithCancel(outage.With(s.job.Ctx, power))
+	rank, err := service.Start(ctx, cfg)
+	s.kills = append(s.kills, func() {
+		cfg.Rank.Memory.Disconnect(cfg.Rank.Name)
+		power.Kill()
 		cancel()
-		_ = rank.Close() // it reports a call that it cut short
 	})
-	s.kills = append(s.kills, kill)
 	s.programs.Go(func() {
-		defer kill()
-		c, err := client.Dial(ctx, address)
+		defer cancel()
+		var c *client.Comm
+		if err == nil {
+			defer rank.Close()
+			c, err = client.Dial(ctx, rank.Addr().String(), client.WithLogger(s.log))
+		}
 		if err == nil {
 			err = f(ctx, c)
 		}

@@ -75,10 +75,11 @@ type job struct {
 	cluster
 	inProcess *meshtest.Cluster
 	t         *testing.T
-	// setUp runs before New, during inside compute, and done before each step.
-	setUp  func(*rank)
-	during func(*rank, elastic.Step) error
-	done   func(*ledger) bool
+	// setUp runs before New, during and after on either side of compute's
+	// collective, and done before each step.
+	setUp         func(*rank)
+	during, after func(*rank, elastic.Step) error
+	done          func(*ledger) bool
 
 	mu    sync.Mutex
 	ranks map[int]*rank
@@ -160,7 +161,10 @@ func (j *job) step(ctx context.Context, r *rank) error {
 			}
 		}
 		taken, held = make([]int, s.Comm.Size()), s.Held()
-		return client.Allgather(ctx, s.Comm, []int{len(r.state.Samples) + s.Comm.Rank()}, taken)
+		if err := client.Allgather(ctx, s.Comm, []int{len(r.state.Samples) + s.Comm.Rank()}, taken); err != nil || j.after == nil {
+			return err
+		}
+		return j.after(r, s)
 	}, func() error {
 		r.state.Samples, r.state.Sizes = append(r.state.Samples, taken...), append(r.state.Sizes, len(taken))
 		if r.counters != nil {
@@ -178,8 +182,11 @@ func (j *job) finished(ids ...int) *ledger {
 	first := &j.ranks[ids[0]].state
 	for _, id := range ids {
 		r := j.ranks[id]
-		if r == nil || r.err != nil {
-			j.t.Fatalf("rank %d did not finish: %+v\n%s", id, r, &j.log)
+		if r == nil {
+			j.t.Fatalf("rank %d did not join\n%s", id, &j.log)
+		}
+		if r.err != nil {
+			j.t.Fatalf("rank %d did not finish: %v\n%s", id, r.err, &j.log)
 		}
 		if !slices.Equal(r.state.Samples, first.Samples) || !slices.Equal(r.state.Sizes, first.Sizes) || !bytes.Equal(r.state.Ballast, first.Ballast) {
 			j.t.Fatalf("ranks %d and %d differ: %v and %v", ids[0], id, first.Sizes, r.state.Sizes)

@@ -72,15 +72,20 @@ func (s *saver) due(step int64) (wanted, writing bool) {
 		return false, false
 	}
 	s.owed = s.owed || s.every > 0 && step%s.every == 0
-	wanted = s.owed || s.interval > 0 && time.Since(s.last) >= s.interval
-	if s.writing != nil {
-		select {
-		case <-s.writing:
-		default:
-			return false, s.shards > 0
-		}
+	if s.busy() {
+		return false, s.shards > 0
 	}
-	return wanted, false
+	return s.owed || s.interval > 0 && time.Since(s.last) >= s.interval, false
+}
+
+// busy reports whether a checkpoint is being written in the background.
+func (s *saver) busy() bool {
+	select {
+	case <-s.writing:
+		return false
+	default:
+		return s.writing != nil
+	}
 }
 
 // wait returns once no checkpoint is being written in the background.
@@ -93,6 +98,9 @@ func (s *saver) wait() {
 // Snapshot only logs a failure: a full disk is no reason to stop a job whose
 // ranks all hold its state.
 func (s *saver) Snapshot(ctx context.Context, c commit.Checkpoint, complete int64) {
+	if s.busy() { // another directory's writer has asked, and need not wait for this disk
+		return
+	}
 	defer func() { s.owed, s.last = false, time.Now() }()
 	logFailure := func(err error) {
 		if err != nil {

@@ -13,6 +13,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/client/elastic"
@@ -259,4 +260,59 @@ func TestMemberHandsItsShardsOverBeforeItBecomesASpare(t *testing.T) {
 	j.shard(2).run()
 	j.sizes(j.finished(1, 2), 4, 4, 4, 2, 2, 2, 2, 2, 2, 2)
 	j.failed(3, elastic.ErrFinished)
+}
+
+// The holder has computed its step when the newcomer turns out to be odd.
+func TestShardsOutliveANewcomerThatDiffersLast(t *testing.T) {
+	for mention, differ := range map[string]func(*rank, elastic.Step) error{
+		"one more":     func(r *rank, s elastic.Step) error { return reduceAs(r, s.Comm, "one more") },
+		"no such file": func(*rank, elastic.Step) error { return errors.New("no such file") },
+	} {
+		inBothForms(t, 1, 1, func(j *job) {
+			j.withNewcomer(nothing)
+			j.after = func(r *rank, s elastic.Step) error {
+				if r.id == 0 {
+					return nil
+				}
+				return differ(r, s)
+			}
+			j.shard(1).run()
+			j.finished(0)
+			j.failedWith(1, mention)
+		})
+	}
+}
+
+func TestSoleHolderThatFailsLastCostsNoStep(t *testing.T) {
+	j, dir := newJob(t, 2, meshtest.MinSize(1)), t.TempDir()
+	j.setUp = func(r *rank) { r.options = append(r.options, elastic.CheckpointDir(dir)) }
+	j.after = func(r *rank, s elastic.Step) error {
+		if r.id == 1 && s.Number == 6 {
+			return errors.New("no such file")
+		}
+		return nil
+	}
+	j.shard(1).run()
+	j.sizes(j.finished(0), 2, 2, 2, 2, 2, 2, 1, 1, 1, 1)
+}
+
+// Once the newcomer has committed a step, the rank that set shards aside for it has them no more.
+func TestNewcomerThatAloneHoldsShardsIsNotEvicted(t *testing.T) {
+	inBothForms(t, 1, 1, func(j *job) {
+		j.setUp = func(r *rank) { r.options = append(r.options, elastic.StepTimeout(stepTimeout/4)) }
+		j.done = untilWorldWas(2, 2)
+		add := at(0, 2, func(*rank) { j.Add(j.program) })
+		j.during = func(r *rank, s elastic.Step) error {
+			if r.id == 1 && slices.Contains(r.state.Sizes, 2) {
+				for deadline := time.Now().Add(time.Minute); !j.logged("but stays") && r.ctx.Err() == nil && time.Now().Before(deadline); {
+					time.Sleep(10 * time.Millisecond)
+				}
+			}
+			return add(r, s)
+		}
+		j.shard(1).run()
+		if j.finished(0, 1); !j.logged("last that holds") {
+			j.t.Errorf("the log has %s", &j.log)
+		}
+	})
 }

@@ -133,6 +133,10 @@ func (w *world) Vote(ctx context.Context, b commit.Ballot) (commit.Ballot, error
 	return b, nil
 }
 
+var barrierLabel = client.WithLabel("elastic end of compute")
+
+func (w *world) Barrier(ctx context.Context) error { return client.Barrier(ctx, w.comm, barrierLabel) }
+
 // An offer is a commit.Offer as it travels. Ranks compare its fields' names and
 // types, so those cannot change. The first release sends zeros as padding and
 // ignores it; later ones put their protocol's number in its first byte.

@@ -141,6 +141,13 @@ func (m *Machine) Step(ctx context.Context, compute, apply func() error) error {
 			// compute may have ignored an error, so its result cannot be trusted.
 			return false, fault.New(fault.ErrPeerLost, "the epoch failed during step %d", m.applied+1)
 		}
+		if m.Layout.Shards > 0 {
+			// A verdict would commit the step without a rank whose compute failed
+			// last, and so leave behind any shard that only it was to update.
+			if err := m.world.Barrier(ctx); err != nil {
+				return false, err
+			}
+		}
 		m.held = apply
 		own := m.world.Ballot(m.applied + 1)
 		own.Verify = m.verifiesAfter(m.applied + 1)
@@ -180,7 +187,7 @@ func (m *Machine) afterStep(ctx context.Context, own, all Ballot) error {
 		}
 	}
 	if all.Checkpoint && !all.Writing {
-		if err := m.snapshot(ctx, own.Checkpoint); err != nil {
+		if err := m.snapshot(ctx); err != nil {
 			return err
 		}
 	}
@@ -324,7 +331,11 @@ func (m *Machine) prepare(ctx context.Context) (moved bool, err error) {
 func (m *Machine) reform(ctx context.Context) (bool, error) {
 	m.epoch.audited, m.epoch.othersStay = false, false
 	if m.hasState && m.Layout.Shards > 0 {
-		m.world.Hold(m.shards) // the epoch may have failed while they moved
+		shards := m.shards // the epoch may have failed while they moved
+		if m.held != nil {
+			shards, _ = m.Shards() // those that are set aside do not outlast the step
+		}
+		m.world.Hold(shards)
 	}
 	err := m.world.Reform(ctx, m.Progress())
 	if errors.Is(err, fault.ErrEvicted) {
@@ -356,6 +367,7 @@ func (m *Machine) apply() error {
 	apply := m.held
 	if len(m.aside) > 0 {
 		m.keepShards(func(shard int) bool { return !m.isAside(shard) })
+		m.world.Hold(m.shards)
 	}
 	// Until apply has succeeded the state may be half changed, even by a panic.
 	m.held, m.used, m.hasState = nil, true, false

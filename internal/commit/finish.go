@@ -51,12 +51,10 @@ func (m *Machine) assigned() []int {
 	})
 }
 
-// snapshot begins a periodic checkpoint: on all ranks if the state has shards,
-// and otherwise on those that asked for one.
-func (m *Machine) snapshot(ctx context.Context, asked bool) error {
-	if asked || m.Layout.Shards > 0 {
-		m.world.Snapshot(ctx, m.checkpoint(m.assigned()), m.origin.Complete)
-	}
+// snapshot begins a periodic checkpoint. It does so in every directory at once, so
+// that the job pauses once, and any of them has the newest step.
+func (m *Machine) snapshot(ctx context.Context) error {
+	m.world.Snapshot(ctx, m.checkpoint(m.assigned()), m.origin.Complete)
 	if !m.epoch.reports {
 		return nil
 	}

@@ -33,6 +33,8 @@ type Peers interface {
 	// A vote succeeds only if every rank has cast it.
 	Ballot(step int64) Ballot
 	Vote(ctx context.Context, b Ballot) (Ballot, error)
+	// Barrier returns once all ranks have called it.
+	Barrier(ctx context.Context) error
 	// Exchange returns all ranks' offers. It is an epoch's first call.
 	Exchange(ctx context.Context, o Offer) ([]Offer, error)
 	// Share returns all ranks' reports, with their names and nodes.
@@ -79,8 +81,9 @@ type Storage interface {
 	Checkpoints() ([]Checkpoint, error)
 	// Restore loads a part. It finds damage before it changes the state.
 	Restore(step int64, part int) error
-	// Store returns once the parts are stored. Snapshot may return sooner, and
-	// only logs a failure. Both may prune any older step but the complete one.
+	// Store returns once the parts are stored. Snapshot may return sooner, or
+	// put them off, and only logs a failure. Both may prune any older step but the
+	// complete one.
 	Store(ctx context.Context, c Checkpoint, complete int64) error
 	Snapshot(ctx context.Context, c Checkpoint, complete int64)
 	// Stored returns what this rank has stored last.

@@ -31,6 +31,7 @@ const (
 	noCompare      plant = "writing the record without comparing"
 	eternalLeases  plant = "waiting for a frozen rank for ever"
 	skipStore      plant = "finishing without a checkpoint"
+	skipBarrier    plant = "holding a sharded step before all have computed it"
 )
 
 type scenario struct {
@@ -95,7 +96,8 @@ func TestSimulationRandom(t *testing.T) {
 	for _, what := range []string{
 		"committed by verdict", "dropped by verdict", "committed by the finished record", "evicted", "restored a checkpoint", "lost the state",
 		"a copy was torn", "moved a shard", "took a shard back", "restored a shard", "repaired a drift", "found no majority", "could not store the last step",
-		"put out: " + string(otherCalls), "put out: " + string(cannotLoad), "put out: " + string(finishesEarly),
+		"evicted a rank that hung", "spared a rank that hung", "stopped by its own error",
+		"put out: " + string(otherCalls), "put out: " + string(callsMore), "put out: " + string(cannotLoad), "put out: " + string(finishesEarly),
 	} {
 		if seen[what] == 0 {
 			t.Errorf("no schedule reached the case %q", what)
@@ -137,7 +139,7 @@ func TestSimulationReplays(t *testing.T) {
 }
 
 func TestSimulationFindsPlantedDefects(t *testing.T) {
-	for _, defect := range []plant{ignoreVote, forgetHeld, countNewcomers, noCompare, eternalLeases, skipStore} {
+	for _, defect := range []plant{ignoreVote, forgetHeld, countNewcomers, noCompare, eternalLeases, skipStore, skipBarrier} {
 		t.Run(string(defect), func(t *testing.T) {
 			for seed := uint64(1); seed <= 3000; seed++ {
 				c := randomScenario(seed)

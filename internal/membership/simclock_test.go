@@ -134,6 +134,7 @@ type proc struct {
 	ruling                                        commit.Ruling
 	why                                           error
 	veteran, evicted, drifted, finishing, exiting bool
+	hangs, timedOut, failed                       bool
 
 	next  func() (struct{}, bool)
 	stop  func()

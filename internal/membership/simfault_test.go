@@ -52,7 +52,11 @@ var simFaults = []simFault{
 		p.cancel()
 		p.Wake()
 	}},
+	{"hang", func(p *proc) { p.hangs = true }},
 	oddFault(otherCalls, true),
+	oddFault(callsMore, true),
+	oddFault(failsLast, true),
+	oddFault(failsLast, false),
 	oddFault(cannotLoad, true),
 	oddFault(finishesEarly, true),
 	oddFault(finishesEarly, false),
@@ -66,6 +70,8 @@ type oddity string
 
 const (
 	otherCalls    oddity = "makes other calls"
+	callsMore     oddity = "makes one more call"
+	failsLast     oddity = "fails after its last call"
 	cannotLoad    oddity = "cannot load"
 	finishesEarly oddity = "finishes early"
 	cannotSave    oddity = "cannot save"
@@ -150,6 +156,24 @@ func (p *proc) freeze(d time.Duration) {
 		p.regainTouch()
 		p.resumeAfter(p.latency())
 	})
+}
+
+// hang keeps the process in compute, alive but heeding nothing, past the others'
+// step timeout.
+func (p *proc) hang() {
+	p.hangs = false
+	p.after(3*simTimeout, func() {
+		if p.dead || p.outages > 0 {
+			return
+		}
+		if p.timedOut = p.session.Evict() == nil; p.timedOut {
+			p.note("evicted a rank that hung")
+			p.wakeAll()
+		} else {
+			p.note("spared a rank that hung")
+		}
+	})
+	p.suspend(6*simTimeout, false)
 }
 
 func (p *proc) cut(q *proc, d time.Duration) {

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"github.com/rankmesh/rankmesh/internal/commit"
+	"github.com/rankmesh/rankmesh/internal/membership"
 )
 
 // A state is the job's state after some steps. A step's result is the state
@@ -171,7 +172,8 @@ func (p *proc) checkShards() {
 	}
 }
 
-func (p *proc) Hold([]int) {
+func (p *proc) Hold(shards []int) {
+	p.session.Hold(membership.Holding{ShardCount: p.layout.Shards, Shards: shards})
 	_, holders := p.machine.Shards()
 	for _, ranks := range holders {
 		p.fewestCopies = min(p.fewestCopies, len(ranks))
@@ -262,15 +264,21 @@ func (p *proc) checkStored() {
 	}
 }
 
+// takesNoShard reports whether the job must outlast this rank even with one copy
+// of each shard: it was put out, or is a newcomer that failed by itself.
+func (p *proc) takesNoShard() bool {
+	return p.machine.Excluded() || p.timedOut || p.failed && !p.veteran
+}
+
 // checkNoHolder fails if the job gives up a state that it need not: one that a
 // healthy rank holds, or shards of which it has lost fewer holders than there were.
 func (p *proc) checkNoHolder() {
 	if p.layout.Shards > 0 {
 		lost := slices.DeleteFunc(slices.Clone(p.procs), func(q *proc) bool {
-			return q.machine == nil || !q.disturbed && !q.evicted && !q.drifted && (!q.dead || q.machine.Relieved())
+			return q.machine == nil || !q.disturbed && !q.evicted && !q.timedOut && !q.drifted && (!q.dead || q.machine.Relieved())
 		})
-		if len(lost) == 1 && lost[0].machine.Excluded() && !lost[0].disturbed {
-			lost = nil // a rank that is put out takes no shard with it
+		if len(lost) == 1 && !lost[0].disturbed && lost[0].takesNoShard() {
+			lost = nil
 		}
 		if len(lost) < p.fewestCopies && slices.ContainsFunc(p.procs, func(q *proc) bool { return q.veteran }) {
 			p.fail("the job gave up its state after losing %d of %d copies", len(lost), p.fewestCopies)
@@ -278,7 +286,7 @@ func (p *proc) checkNoHolder() {
 		return
 	}
 	for _, q := range p.living() {
-		if q.machine != nil && !q.disturbed && !q.leaving && !q.exiting && q.machine.Progress().HasState && q.mesh.order < p.mesh.order {
+		if q.machine != nil && !q.disturbed && !q.timedOut && !q.leaving && !q.exiting && q.machine.Progress().HasState && q.mesh.order < p.mesh.order {
 			p.fail("the job gave up its state although %s holds it", q.self.Name)
 		}
 	}

@@ -93,6 +93,33 @@ func (c *SimSession) Reform(ctx context.Context, r Report) (*Epoch, error) { ret
 func (c *SimSession) Finish(ctx context.Context, p Progress) error         { return c.finish(ctx, p) }
 func (c *SimSession) Wanted() bool                                         { return c.wanted() }
 
+// Hold stores the holding a little later, as the session's monitor does.
+func (c *SimSession) Hold(h Holding) {
+	c.holding.Store(&h)
+	c.host.Later(func() {
+		if c.own.Holding = c.holding.Load(); c.host.Online() && c.leased() {
+			_ = c.put()
+		}
+	})
+}
+
+// Evict does to the process what another does at the step timeout.
+func (c *SimSession) Evict() error {
+	s := jobState{record: c.store.state.record, entries: c.store.state.entries, leases: map[identity]int64{}}
+	for _, e := range s.entries {
+		s.leases[e.identity()] = 1
+	}
+	if err := s.checkEviction(c.own.Member); err != nil {
+		return err
+	}
+	next := *s.record
+	next.Bans = remember(next.Bans, ban{c.own.identity(), "it hangs"})
+	c.store.change(func(s *simState) { s.record, s.recordRevision = &next, s.version })
+	c.fenced = fault.New(fault.ErrEvicted, "it hangs")
+	c.Expire()
+	return nil
+}
+
 // Expire ends the process's lease.
 func (c *SimSession) Expire() {
 	if c.leased() {

@@ -25,7 +25,11 @@ func (p *proc) main() {
 		}
 	}
 	p.state, p.shards, p.aside = &state{}, map[int]*state{}, map[int]*state{}
-	p.session = p.store.Open(p, membership.Config{Job: "sim", Token: "token", Size: p.size, MinSize: p.minSize, Self: p.self, FailureTimeout: simTimeout})
+	cfg := membership.Config{Job: "sim", Token: "token", Size: p.size, MinSize: p.minSize, Self: p.self, FailureTimeout: simTimeout}
+	if !p.firstRelease {
+		cfg.SizeMultiple = 1 // the default, which the first release does not store
+	}
+	p.session = p.store.Open(p, cfg)
 	p.machine = commit.New(p, commit.Config{Layout: p.layout, VerifyEvery: p.verifyEvery, Seed: p.self.Incarnation << 32})
 	err := p.retry(func(ctx context.Context) error { return p.Reform(ctx, membership.Progress{}) })
 	if err == nil {
@@ -70,7 +74,7 @@ func (p *proc) checkExit(err error) {
 	switch {
 	case err == nil, errors.Is(err, commit.ErrLeft):
 	case errors.Is(err, membership.ErrFinished):
-		if got := p.machine.Progress(); got.HasState && got.Applied < p.steps && !p.disturbed && p.oddity != finishesEarly {
+		if got := p.machine.Progress(); got.HasState && got.Applied < p.steps && !p.disturbed && !p.timedOut && p.oddity != finishesEarly {
 			p.fail("%s was a member to the end, but missed the last step", p.self.Name)
 		}
 	case errors.Is(err, commit.ErrStateLost):
@@ -78,6 +82,9 @@ func (p *proc) checkExit(err error) {
 		if p.checkNoHolder(); p.layout.Shards > 0 {
 			clear(p.disks) // as the error advises, should it be for incomplete checkpoints
 		}
+	case errors.Is(err, errCompute):
+		p.note("stopped by its own error")
+	case p.timedOut && errors.Is(err, fault.ErrEvicted):
 	case p.machine.Excluded() && p.odd != "":
 		p.note("put out: " + string(p.odd))
 	case p.oddity == diskFull && strings.Contains(err.Error(), errDiskFull.Error()):
@@ -104,12 +111,17 @@ func (p *proc) retry(f func(context.Context) error) error {
 	}
 }
 
+var errCompute = errors.New("compute failed")
+
 func (p *proc) step(ctx context.Context) error {
 	var from, result *state
 	err := p.machine.Step(ctx, func() error {
 		from = p.state
 		if p.checkShards(); from == halfLoaded {
 			p.fail("%s computes with a state that is half loaded", p.self.Name)
+		}
+		if p.hangs {
+			p.hang()
 		}
 		name := "compute"
 		if p.odd == otherCalls {
@@ -122,8 +134,14 @@ func (p *proc) step(ctx context.Context) error {
 		if slices.ContainsFunc(all, func(s share) bool { return s.state != from }) {
 			p.fail("ranks computed step %d from different states", from.steps+1)
 		}
-		result = all[0].result
-		return nil
+		switch result = all[0].result; p.odd {
+		case callsMore:
+			_, err = p.collective(ctx, "compute more", share{})
+		case failsLast:
+			p.failed, err = true, errCompute
+		default:
+		}
+		return err
 	}, func() error {
 		p.logf("applies step %d", result.steps)
 		switch {
@@ -227,7 +245,7 @@ func (p *proc) detect(hasSent func(*proc) bool) (blocked bool) {
 		sent := hasSent(q)
 		blocked = blocked || cut || !sent
 		switch {
-		case p.mesh.gone[q] && !sent:
+		case p.mesh.gone[q] && !sent, q.timedOut:
 			p.endEpoch(fault.ErrPeerLost)
 		case q.dead, q.frozen && p.now-q.frozenAt > simTimeout, cut && p.now-since > simTimeout:
 			if p.mesh.failure == nil {
@@ -261,12 +279,12 @@ func (p *proc) Reform(ctx context.Context, progress membership.Progress) error {
 	}
 	e, err := p.session.Reform(ctx, report)
 	if errors.Is(err, fault.ErrEvicted) {
-		// An accuser may have to go in place of the last holder of state, or if
+		// An accuser may have to go in place of the last holder of state or a shard, or if
 		// several ranks were silent to it, which looks like its own fault.
 		disturbed := slices.DeleteFunc(slices.Clone(p.procs), func(q *proc) bool { return !q.disturbed && !q.dead })
-		excused := len(report.Unreachable) > 0 && (!progress.HasState || len(disturbed) > 1)
+		excused := len(report.Unreachable) > 0 && (!progress.HasState || p.layout.Shards > 0 || len(disturbed) > 1)
 		p.evicted = true
-		if p.note("evicted"); !p.disturbed && !excused {
+		if p.note("evicted"); !p.disturbed && !p.timedOut && !excused {
 			p.fail("%s was evicted although nothing happened to it", p.self.Name)
 		}
 	}
@@ -315,6 +333,13 @@ func (p *proc) Vote(ctx context.Context, b commit.Ballot) (commit.Ballot, error)
 		return b, nil
 	}
 	return b, err
+}
+
+func (p *proc) Barrier(ctx context.Context) (err error) {
+	if p.planted != skipBarrier {
+		_, err = p.collective(ctx, "barrier", share{})
+	}
+	return err
 }
 
 func (p *proc) Exchange(ctx context.Context, o commit.Offer) (offers []commit.Offer, err error) {

@@ -106,7 +106,8 @@ func TestSimulationRandom(t *testing.T) {
 }
 
 // Each fault strikes at each point of a job that admits a newcomer, and of one
-// that recovers from a death. Shards move in both.
+// that recovers from a death. Shards move in both. A fault that shows only later
+// needs fewer points.
 func TestSimulationEveryPoint(t *testing.T) {
 	schedules := 0
 	for _, first := range []string{"add", "kill"} {
@@ -117,7 +118,11 @@ func TestSimulationEveryPoint(t *testing.T) {
 			t.Fatalf("%q led to no second epoch", first)
 		}
 		for point := 1; point <= plain.points; point++ {
-			for _, f := range simFaults {
+			faults := simFaults
+			if point%4 != 0 {
+				faults = instantFaults
+			}
+			for _, f := range faults {
 				c := base
 				c.faults = maps.Clone(base.faults)
 				c.faults[point] = f

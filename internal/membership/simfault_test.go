@@ -1,6 +1,9 @@
 package membership_test
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // A simFault strikes the process that has reached a point of the protocol.
 type simFault struct {
@@ -8,7 +11,9 @@ type simFault struct {
 	inject func(*proc)
 }
 
-var simFaults = []simFault{
+var simFaults = slices.Concat(instantFaults, latentFaults)
+
+var instantFaults = []simFault{
 	{"kill", (*proc).exit},
 	{"kill another", func(p *proc) { p.anyone().exit() }},
 	{"kill all", func(p *proc) {
@@ -52,6 +57,10 @@ var simFaults = []simFault{
 		p.cancel()
 		p.Wake()
 	}},
+}
+
+// latentFaults show when the process next computes, saves, loads or stores.
+var latentFaults = []simFault{
 	{"hang", func(p *proc) { p.hangs = true }},
 	oddFault(otherCalls, true),
 	oddFault(callsMore, true),

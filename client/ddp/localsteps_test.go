@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/rankmesh/rankmesh/client/ddp"
 	"github.com/rankmesh/rankmesh/client/elastic"
 	"github.com/rankmesh/rankmesh/client/meshtest"
+	"github.com/rankmesh/rankmesh/internal/fault/outage"
 	"github.com/rankmesh/rankmesh/internal/sidecar/service"
 	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 )
@@ -170,13 +172,6 @@ func descend(ctx context.Context, world *client.Comm, disturb func(ctx context.C
 // Rank 1 gives up in the middle of a round and rank 2 in an evaluation, and each
 // is then started again. The job needs all three, so it waits for them.
 func TestRoundsUnderElastic(t *testing.T) {
-	// Each weight goes this far of its way, by the same rule in float64.
-	var want, velocity float64
-	for range roundCount {
-		change := (want - 1) * (1 - math.Pow(0.75, roundLength))
-		velocity = 0.9*velocity + change
-		want -= 0.7 * (0.9*velocity + change)
-	}
 	errCrash := errors.New("crash")
 	for _, form := range []string{"Join", "Dial"} {
 		t.Run(form, func(t *testing.T) {
@@ -206,14 +201,84 @@ func TestRoundsUnderElastic(t *testing.T) {
 					crashes.Add(1)
 				}
 			})
-			if crashes.Load() != 2 || !slices.Equal(results[0], results[1]) || !slices.Equal(results[0], results[2]) {
-				t.Fatalf("after %d crashes, the last weights are %v, %v and %v", crashes.Load(), results[0][299], results[1][299], results[2][299])
+			if crashes.Load() != 2 {
+				t.Errorf("%d ranks gave up, want 2", crashes.Load())
 			}
-			for i, got := range results[0] {
-				if math.Abs(float64(got)-want*float64(i)) > 0.5 {
-					t.Fatalf("weight %d is %v, want %v", i, got, want*float64(i))
-				}
-			}
+			checkDescent(t, results[:]...)
 		})
+	}
+}
+
+// The others' round would never end by itself, so it is their context that ends it.
+func TestRoundsGoOnWithoutAKilledRank(t *testing.T) {
+	const victim, fatalStep = 1, 6
+	for _, form := range []string{"Join", "Dial"} {
+		t.Run(form, func(t *testing.T) {
+			job := servicetest.New(t, service.Config{Rank: client.Config{Size: 3, MinSize: 2}})
+			var results [3][]float32
+			var inRound sync.WaitGroup
+			inRound.Add(len(results))
+			job.Each(3, func(ctx context.Context, i int) error {
+				var power outage.Switch
+				ctx, cancel := context.WithCancel(outage.With(ctx, &power))
+				defer cancel()
+				cfg := job.Config(i)
+				open := func() (*client.Comm, error) { return client.Join(ctx, cfg.Rank) }
+				if form == "Dial" {
+					cfg.Rank.Socket = job.Socket(i)
+					served, err := service.Start(ctx, cfg)
+					if err != nil {
+						return err
+					}
+					defer served.Close()
+					open = func() (*client.Comm, error) { return client.Dial(ctx, cfg.Rank.Socket) }
+				}
+				world, err := open()
+				if err != nil {
+					return err
+				}
+				results[i], err = descend(ctx, world, func(round context.Context, s elastic.Step) error {
+					if s.Number == fatalStep && s.Comm.Size() == 3 {
+						if inRound.Done(); i == victim {
+							inRound.Wait()
+							cfg.Rank.Memory.Disconnect(cfg.Rank.Name)
+							power.Kill()
+							cancel()
+						}
+						<-round.Done()
+					}
+					return round.Err()
+				})
+				if power.Dead() {
+					return nil
+				}
+				return err
+			})
+			if results[victim] != nil {
+				t.Error("no rank was killed")
+			}
+			checkDescent(t, results[0], results[2])
+		})
+	}
+}
+
+// checkDescent compares the ranks' results of descend with the same rule in float64.
+func checkDescent(t *testing.T, results ...[]float32) {
+	t.Helper()
+	var want, velocity float64 // each weight goes this far of its way
+	for range roundCount {
+		change := (want - 1) * (1 - math.Pow(0.75, roundLength))
+		velocity = 0.9*velocity + change
+		want -= 0.7 * (0.9*velocity + change)
+	}
+	for _, weights := range results {
+		if len(weights) == 0 || !slices.Equal(weights, results[0]) {
+			t.Fatal("the ranks' weights differ")
+		}
+	}
+	for i, got := range results[0] {
+		if math.Abs(float64(got)-want*float64(i)) > 0.5 {
+			t.Fatalf("weight %d is %v, want %v", i, got, want*float64(i))
+		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"runtime"
 	"testing"
 	"time"
 
@@ -74,6 +75,15 @@ func TestAPanicInAnOperatorEndsTheEpoch(t *testing.T) {
 	op := client.NewOp("fragile", true, func(_, _, _ []int) { panic("out of luck") })
 	meshtest.Run(t, 2, func(ctx context.Context, c *client.Comm) error {
 		return failsWith(client.IAllreduce(ctx, c, ints(1), ints(1), op).Wait(), client.ErrAborted, "out of luck")
+	}, quiet)
+}
+
+// That is what t.Fatal does.
+func TestAnOperatorThatEndsItsGoroutineEndsTheEpoch(t *testing.T) {
+	op := client.NewOp("fatal", true, func(_, _, _ []int) { runtime.Goexit() })
+	meshtest.Run(t, 2, func(ctx context.Context, c *client.Comm) error {
+		first, second := client.IAllreduce(ctx, c, ints(1), ints(1), op), client.IBarrier(ctx, c)
+		return errors.Join(failsWith(first.Wait(), client.ErrAborted, "ended the goroutine"), failsWith(second.Wait(), client.ErrAborted))
 	}, quiet)
 }
 

@@ -126,9 +126,9 @@ func (c *comm) enqueue(ctx context.Context, j *job) *request {
 	}
 	err := c.queue.Add(func() {
 		stop()
-		var err error
+		err := errInterrupted
+		defer func() { r.finish(err) }()
 		r.seq, err = c.run(ctx, j)
-		r.finish(err)
 	})
 	if err != nil {
 		stop()
@@ -146,6 +146,8 @@ func (c *comm) cancelled(ctx context.Context, title string) {
 	_ = e.mesh.Fail(fault.ErrAborted, e.Rank, "%s gave up on %s: %v", e.mesh.Who(e.Rank), title, context.Cause(ctx))
 }
 
+var errInterrupted = fmt.Errorf("%w: the call panicked, or its operator ended the goroutine", fault.ErrAborted)
+
 // run makes the call. It has the queue to itself.
 func (c *comm) run(ctx context.Context, j *job) (seq uint64, err error) {
 	start := c.epoch.rank.recorder.Now()
@@ -153,19 +155,22 @@ func (c *comm) run(ctx context.Context, j *job) (seq uint64, err error) {
 	ticket := c.beginCall(j, header.Seq, start)
 	watch := c.watch(ctx, j, header.Seq)
 
-	if err = c.channel.Err(ctx); err == nil {
-		err = c.executor.Run(ctx, &j.task, header)
+	// A panic must free the channel too, or the caller's deferred Close would hang.
+	err = errInterrupted
+	defer func() {
+		if err != nil {
+			err = c.fail(ctx, j, header.Seq, err)
+		}
+		elapsed := time.Since(start)
+		c.epoch.rank.recorder.End(ticket, elapsed, c.channel.WaitedLongest(), err != nil)
+		c.channel.End(elapsed, err)
+		watch.end(c, elapsed, err)
+		j.free()
+	}()
+	if err := c.channel.Err(ctx); err != nil {
+		return header.Seq, err
 	}
-	if err != nil {
-		err = c.fail(ctx, j, header.Seq, err)
-	}
-
-	elapsed := time.Since(start)
-	c.epoch.rank.recorder.End(ticket, elapsed, c.channel.WaitedLongest(), err != nil)
-	c.channel.End(elapsed, err)
-	watch.end(c, elapsed, err)
-	j.free()
-	return header.Seq, err
+	return header.Seq, c.executor.Run(ctx, &j.task, header)
 }
 
 // fail ends the epoch, takes the caller's buffers back, and words the error.

@@ -136,7 +136,7 @@ func (o Op) kernels(t Type) (plan.Kernels, error) {
 	case def.operand != t:
 		return plan.Kernels{}, fault.Invalid("operator %q was made for %s, not %s; make one for this type with NewOp", def.name, def.operand, t)
 	default:
-		return plan.Kernels{Combine: def.combine}, nil
+		return plan.Kernels{Combine: def.combine, UserDefined: true}, nil
 	}
 }
 

@@ -20,6 +20,8 @@ type Kernels struct {
 	Divide  func(dst []byte, divisor int)
 	Widen   func(dst, src []byte)
 	Narrow  func(dst, src []byte)
+	// UserDefined says that Combine runs the caller's code.
+	UserDefined bool
 }
 
 // A Task is a plan bound to one call's buffers. Tasks are reused, so that

@@ -46,6 +46,11 @@ func (q *Queue) Add(call func()) error {
 }
 
 func (q *Queue) work(call func()) {
+	defer func() {
+		if call != nil { // it has ended the goroutine
+			q.Release()
+		}
+	}()
 	for ; call != nil; call = q.next() {
 		call()
 	}

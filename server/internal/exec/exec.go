@@ -73,7 +73,7 @@ type Executor struct {
 	pass     uint64
 	carry    []byte
 
-	operating bool // the operator is running
+	operating bool // a user-defined operator is running
 }
 
 // A slot takes one slice at a time through the rounds.
@@ -257,10 +257,10 @@ func (e *Executor) local(sl *slot, step *plan.Local) error {
 	return nil
 }
 
-// operate applies the operator. That may be the caller's code, so a panic in it, unlike
-// any other, is only the call's error.
+// operate applies the operator. If that is the caller's code, a panic in it is only
+// the call's error. Any other panic is a bug of ours, and keeps its stack trace.
 func (e *Executor) operate(dst, left, right []byte) {
-	e.operating = true
+	e.operating = e.task.Kernels.UserDefined
 	e.task.Kernels.Combine(dst, left, right)
 	e.operating = false
 }

@@ -66,6 +66,7 @@ type Channel struct {
 	wanted          []*Stream // on which Peek found nothing
 	news            bool      // a wanted stream has had a chunk, or some stream has ended
 	sharing         int       // so many more polls will let other goroutines run
+	brief           int       // so many more polls of memory will soon yield the core
 	serve           func() (awaited *Stream)
 	arming          bool  // that goroutine is at work, and will arm the paths
 	latest, longest delay // since Lock

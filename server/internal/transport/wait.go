@@ -14,7 +14,12 @@ import (
 const (
 	// memoryLooks is how often shared memory is read before any system call: about
 	// as long as a peer on another core takes to answer.
-	memoryLooks = 100
+	memoryLooks = 200
+	// A yield that takes ranThread has run another thread, as when ranks outnumber
+	// cores. The peer may need this very core, so the next briefPolls look only briefly.
+	ranThread  = 3 * time.Microsecond
+	briefLooks = 8
+	briefPolls = 4
 	// pollFor covers a large chunk on a fast network. A longer wait dwarfs the cost
 	// of waking a thread.
 	pollFor = time.Millisecond
@@ -147,7 +152,11 @@ func (c *Channel) WaitedLongest() int {
 func (c *Channel) poll(g goal, misses int) bool {
 	polling := g.polling()
 	if polling == PollMemory && c.sharing == 0 {
-		for range memoryLooks {
+		looks := memoryLooks
+		if c.brief > 0 {
+			looks = briefLooks
+		}
+		for range looks {
 			if c.try(g) {
 				return true
 			}
@@ -180,7 +189,11 @@ func (c *Channel) spin(g goal, start time.Duration, misses int) (reached, paid b
 		limit = quotaPollFor
 	}
 	for last, missed := start, 1; missed <= misses; missed++ {
-		rawsock.Yield()
+		if rawsock.Yield(); missed == 1 && g.polling() == PollMemory {
+			if c.brief = max(c.brief-1, 0); now()-start > ranThread {
+				c.brief = briefPolls
+			}
+		}
 		if c.try(g) {
 			return true, true
 		}

@@ -76,7 +76,7 @@ func (k *call) do(ctx context.Context, c *Comm) error {
 	if err == nil {
 		err = c.backend().Do(ctx, &k.Call)
 	}
-	*k = call{Call: colls.Call{SendLayout: k.SendLayout, RecvLayout: k.RecvLayout}}
+	k.Type, k.Op, k.Root, k.Send, k.Recv, k.err = colls.Type{}, Op{}, 0, nil, nil, nil // newCall sets the rest
 	calls.Put(k.from(Layout{}).into(Layout{}))
 	return err
 }

@@ -33,10 +33,9 @@ func (c *comm) prepare(call *colls.Call) (*job, error) {
 		j.free()
 		return nil, err
 	}
-	j.descriptor = calllog.Descriptor{
-		Collective: call.Kind.String(), Type: call.Type.String(), Op: call.Op.String(), Root: int64(call.Root),
-		Count: j.task.Count, CountsHash: j.task.CountsHash, Label: call.Label, Algorithm: j.task.Algorithm,
-	}
+	d := &j.descriptor
+	d.Collective, d.Type, d.Op, d.Root = call.Kind.String(), call.Type.String(), call.Op.String(), int64(call.Root)
+	d.Count, d.CountsHash, d.Label, d.Algorithm = j.task.Count, j.task.CountsHash, call.Label, j.task.Algorithm
 	j.elementSize, j.sendBytes, j.recvBytes = call.Type.Size(), len(call.Send), len(call.Recv)
 	return j, nil
 }

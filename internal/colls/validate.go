@@ -27,7 +27,7 @@ func (c *Call) validate(p *Place) error {
 	case c.Type.Size() <= 0:
 		return fault.Invalid("the call has no element type, or one of no size; use a type such as float32")
 	}
-	send, recv := argument{"send", c.Send, c.Type.Size()}, argument{"recv", c.Recv, c.Type.Size()}
+	send, recv := &argument{"send", c.Send, c.Type.Size()}, &argument{"recv", c.Recv, c.Type.Size()}
 	switch c.Kind {
 	case Bcast, Reduce, Gather, Gatherv, Scatter, Scatterv:
 		return c.validateRooted(p, send, recv)
@@ -51,7 +51,7 @@ func (c *Call) validate(p *Place) error {
 	}
 }
 
-func (c *Call) validateRooted(p *Place, send, recv argument) error {
+func (c *Call) validateRooted(p *Place, send, recv *argument) error {
 	if err := CheckRank("root", c.Root, p.Size); err != nil {
 		return err
 	}
@@ -81,19 +81,19 @@ type argument struct {
 	elementSize int
 }
 
-func (a argument) len() int { return plan.Units(len(a.data), a.elementSize) }
+func (a *argument) len() int { return plan.Units(len(a.data), a.elementSize) }
 
 // written reports whether the call writes the buffer.
-func (a argument) written() bool { return a.name == "recv" }
+func (a *argument) written() bool { return a.name == "recv" }
 
-func (a argument) checkWhole() error {
+func (a *argument) checkWhole() error {
 	if a.len()*a.elementSize != len(a.data) {
 		return fault.Invalid("a buffer of %d bytes does not hold a whole number of %d-byte elements; check its type and length", len(a.data), a.elementSize)
 	}
 	return nil
 }
 
-func checkBothWhole(a, b argument) error {
+func checkBothWhole(a, b *argument) error {
 	if err := a.checkWhole(); err != nil {
 		return err
 	}
@@ -102,11 +102,11 @@ func checkBothWhole(a, b argument) error {
 
 // apartOrAt reports whether part is either outside whole or begins at its
 // element offset.
-func apartOrAt(part, whole argument, offset int) bool {
+func apartOrAt(part, whole *argument, offset int) bool {
 	return !unsafeslice.Overlap(part.data, whole.data) || unsafeslice.Addr(part.data) == unsafeslice.Addr(whole.data[offset*whole.elementSize:])
 }
 
-func checkReduction(send, recv argument) error {
+func checkReduction(send, recv *argument) error {
 	if err := checkBothWhole(send, recv); err != nil {
 		return err
 	}
@@ -116,14 +116,14 @@ func checkReduction(send, recv argument) error {
 	return checkInPlace(send, recv)
 }
 
-func checkInPlace(send, recv argument) error {
+func checkInPlace(send, recv *argument) error {
 	if !apartOrAt(recv, send, 0) {
 		return fault.Invalid("send and recv overlap in part; pass one slice as both to reduce in place, or separate slices")
 	}
 	return nil
 }
 
-func checkReduceScatter(p *Place, send, recv argument, l Layout) error {
+func checkReduceScatter(p *Place, send, recv *argument, l Layout) error {
 	if err := checkBothWhole(send, recv); err != nil {
 		return err
 	}
@@ -151,14 +151,14 @@ func checkReduceScatter(p *Place, send, recv argument, l Layout) error {
 
 // checkGathering checks a buffer that has a block per rank, and this rank's own
 // block. It serves scatters too, which only swap the roles.
-func checkGathering(p *Place, own, all argument) error {
+func checkGathering(p *Place, own, all *argument) error {
 	if err := checkBlocksOf(own, all, p.Size, "rank"); err != nil {
 		return err
 	}
 	return checkOwnBlock(own, all, p.Rank*own.len())
 }
 
-func checkBlocksOf(one, all argument, blocks int, peer string) error {
+func checkBlocksOf(one, all *argument, blocks int, peer string) error {
 	if err := checkBothWhole(one, all); err != nil {
 		return err
 	}
@@ -168,7 +168,7 @@ func checkBlocksOf(one, all argument, blocks int, peer string) error {
 	return nil
 }
 
-func checkGatheringV(p *Place, own, all argument, l Layout) error {
+func checkGatheringV(p *Place, own, all *argument, l Layout) error {
 	if err := checkBothWhole(own, all); err != nil {
 		return err
 	}
@@ -181,14 +181,14 @@ func checkGatheringV(p *Place, own, all argument, l Layout) error {
 	return checkOwnBlock(own, all, l.offsetOf(p.Rank))
 }
 
-func checkOwnBlock(own, all argument, offset int) error {
+func checkOwnBlock(own, all *argument, offset int) error {
 	if !apartOrAt(own, all, offset) {
 		return fault.Invalid("send and recv overlap; pass separate slices, or %s[%d:%d] as %s to work in place", all.name, offset, offset+own.len(), own.name)
 	}
 	return nil
 }
 
-func checkApart(send, recv argument) error {
+func checkApart(send, recv *argument) error {
 	if unsafeslice.Overlap(send.data, recv.data) {
 		return fault.Invalid("send and recv overlap, and this collective does not work in place; pass separate slices")
 	}
@@ -196,7 +196,7 @@ func checkApart(send, recv argument) error {
 }
 
 // checkExchange checks buffers of equal blocks, out to send and in to receive.
-func checkExchange(send, recv argument, out, in int, peer string) error {
+func checkExchange(send, recv *argument, out, in int, peer string) error {
 	if err := checkEqualBlocks(send, out, peer); err != nil {
 		return err
 	}
@@ -212,7 +212,7 @@ func checkExchange(send, recv argument, out, in int, peer string) error {
 	return checkApart(send, recv)
 }
 
-func checkEqualBlocks(a argument, blocks int, peer string) error {
+func checkEqualBlocks(a *argument, blocks int, peer string) error {
 	if blocks == 0 {
 		return nil
 	}
@@ -222,7 +222,7 @@ func checkEqualBlocks(a argument, blocks int, peer string) error {
 	return a.checkWhole()
 }
 
-func (c *Call) validateAlltoallv(p *Place, send, recv argument) error {
+func (c *Call) validateAlltoallv(p *Place, send, recv *argument) error {
 	if err := c.SendLayout.check(send, p.Size, "rank", nil); err != nil {
 		return err
 	}
@@ -243,7 +243,7 @@ func (c *Call) checkLoop(from, to int) error {
 	return nil
 }
 
-func (c *Call) validateNeighbor(p *Place, send, recv argument) error {
+func (c *Call) validateNeighbor(p *Place, send, recv *argument) error {
 	t := p.Topology
 	switch {
 	case t == nil:
@@ -263,7 +263,7 @@ func (c *Call) validateNeighbor(p *Place, send, recv argument) error {
 	return checkApart(send, recv)
 }
 
-func (c *Call) validateNeighborAlltoallv(t *Topology, send, recv argument) error {
+func (c *Call) validateNeighborAlltoallv(t *Topology, send, recv *argument) error {
 	if err := c.SendLayout.check(send, len(t.destinations), "destination", t.destinations); err != nil {
 		return err
 	}

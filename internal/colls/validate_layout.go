@@ -22,7 +22,7 @@ func (l Layout) offsetOf(i int) int {
 // check makes sure that the layout places the given number of blocks inside
 // the buffer, and apart if they are written. If peers is not nil, it tells
 // which blocks belong to absent neighbours and so are never written.
-func (l Layout) check(buf argument, blocks int, peer string, peers []int) error {
+func (l Layout) check(buf *argument, blocks int, peer string, peers []int) error {
 	if err := buf.checkWhole(); err != nil {
 		return err
 	}

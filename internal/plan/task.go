@@ -78,5 +78,7 @@ func Units(bytes, unit int) int {
 func (t *Task) Release() {
 	clear(t.In)
 	clear(t.Out)
-	*t = Task{In: t.In[:0], Out: t.Out[:0], Scratch: t.Scratch[:0]}
+	in, out, scratch := t.In[:0], t.Out[:0], t.Scratch[:0]
+	*t = Task{} // a literal with fields would be built aside and copied
+	t.In, t.Out, t.Scratch = in, out, scratch
 }

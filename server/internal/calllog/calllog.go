@@ -27,6 +27,10 @@ type Log struct {
 	mu           sync.Mutex
 	begun, ended uint64
 	entries      [capacity]entry
+	// Calls tend to repeat, so the latest descriptor's encoding is kept.
+	latest  Descriptor
+	encoded []byte
+	hash    uint64
 }
 
 type entry struct {
@@ -40,11 +44,15 @@ type entry struct {
 // Begin records the next call, and returns the header for its chunks.
 func (l *Log) Begin(d *Descriptor, now time.Time) chunk.Header {
 	l.mu.Lock()
+	if l.begun == 0 || *d != l.latest {
+		l.latest, l.encoded = *d, d.Append(l.encoded[:0])
+		l.hash = xxhash.Sum64(l.encoded)
+	}
 	before := l.entries[l.begun%capacity].history
 	l.begun++
 	e := &l.entries[l.begun%capacity]
-	e.call, e.start, e.elapsed, e.err = d.Append(e.call[:0]), now, 0, nil
-	e.history = before*historyMultiplier + xxhash.Sum64(e.call)
+	e.call, e.start, e.elapsed, e.err = append(e.call[:0], l.encoded...), now, 0, nil
+	e.history = before*historyMultiplier + l.hash
 	header := chunk.Header{Seq: l.begun, History: e.history, Call: e.call}
 	l.mu.Unlock()
 	return header

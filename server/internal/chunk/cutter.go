@@ -18,6 +18,10 @@ type Message struct {
 // Send sends the blocks as one message, in one chunk at least, and returns the
 // last chunk's ticket. It sets h.Total.
 func (c *Cutter) Send(p Port, h *Header, blocks [][]byte) uint64 {
+	if len(blocks) == 1 && len(blocks[0]) > 0 && len(blocks[0]) <= c.Size { // nothing to cut
+		c.pieces = append(c.pieces, blocks[0])
+		return c.sendPieces(p, h, len(blocks[0]))
+	}
 	m := c.Cut(blocks)
 	for {
 		if ticket := c.SendNext(p, h, &m); m.Left == 0 {
@@ -51,7 +55,11 @@ func (c *Cutter) SendNext(p Port, h *Header, m *Message) uint64 {
 		c.pieces = append(c.pieces, m.current[:n])
 		m.current, m.Left, room = m.current[n:], m.Left-n, room-n
 	}
-	h.Total = uint64(m.total)
+	return c.sendPieces(p, h, m.total)
+}
+
+func (c *Cutter) sendPieces(p Port, h *Header, total int) uint64 {
+	h.Total = uint64(total)
 	ticket := p.Send(h, c.pieces)
 	clear(c.pieces)
 	c.pieces = c.pieces[:0]

@@ -30,8 +30,10 @@ func (e *Executor) receive(ctx context.Context, sl *slot, round *plan.Round) err
 	pending := e.arrivals[:0]
 	for i := range recvs {
 		r := &recvs[i]
-		pending = append(pending, arrival{Recv: r, port: e.net.Port(r.Peer), sizing: r.Sized})
-		e.expect(sl, &pending[i])
+		pending = append(pending, arrival{})
+		a := &pending[i]
+		a.Recv, a.port, a.sizing = r, e.net.Port(r.Peer), r.Sized
+		e.expect(sl, a)
 	}
 	e.arrivals = pending
 	defer clear(e.arrivals)

@@ -32,6 +32,9 @@ const (
 	recordsPerRing = 8
 
 	line = 64
+	// A short record's time goes into moving its cache lines between cores, so up to
+	// this many bytes are asked for at once, ahead of their use.
+	prefetched = 16 * line
 	// Each shared word has two cache lines to itself, since they are fetched in pairs.
 	wordStride = 2 * line
 	// wordsBytes is the room for the words of both rings, before the rings.
@@ -164,6 +167,9 @@ func (c *Conn) Write(out *transport.Outgoing) (bool, error) {
 		out.CopyTo(record[at : at+n])
 		r.at += uint64(c.needed)
 		if c.publish(r.written, r.at, r.readerSleeps); out.Left == 0 {
+			if next := r.rest(); c.needed <= min(prefetched, len(next)) {
+				sharedmem.PrefetchForWrite(next[:c.needed]) // the next record is probably like this one
+			}
 			return true, nil
 		}
 	}
@@ -188,6 +194,7 @@ func (c *Conn) Read(transport.Placer) (*transport.Incoming, error) {
 		}
 	}
 	record := r.rest()
+	sharedmem.Prefetch(record[:min(uint64(len(record)), r.peer-r.at, prefetched)])
 	n, callLen := binary.LittleEndian.Uint32(record[atPayloadLen:]), binary.LittleEndian.Uint32(record[atCallLen:])
 	size := r.span(int(min(callLen, chunk.MaxHeader)), int(min(n, MaxRing)))
 	if callLen > chunk.MaxHeader || size > len(record) || uint64(size) > r.peer-r.at {

@@ -1,0 +1,25 @@
+#include "textflag.h"
+
+// A prefetch cannot fault, so an empty slice needs no check.
+
+TEXT ·Prefetch(SB), NOSPLIT, $0-24
+	MOVQ b_base+0(FP), AX
+	MOVQ b_len+8(FP), BX
+
+line:
+	PREFETCHT0 (AX)
+	ADDQ       $64, AX
+	SUBQ       $64, BX
+	JG         line
+	RET
+
+TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-24
+	MOVQ b_base+0(FP), AX
+	MOVQ b_len+8(FP), BX
+
+line:
+	BYTE $0x0f; BYTE $0x0d; BYTE $0x08 // PREFETCHW (AX), which the assembler lacks
+	ADDQ $64, AX
+	SUBQ $64, BX
+	JG   line
+	RET

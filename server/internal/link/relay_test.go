@@ -106,8 +106,8 @@ func viaHTTP2(t *testing.T, shared bool) func(int, string) string {
 				proxy.Transport = upstream.Clone()
 			}
 			proxy.ModifyResponse = func(r *http.Response) error {
-				if r.Header.Get("Grpc-Status") != "" { // gRPC's refusal is one frame, which flushing would cut in two
-					proxy.FlushInterval, r.Trailer = 0, r.Header.Clone()
+				if code := r.Header["Grpc-Status"]; code != nil { // the proxy cuts gRPC's refusal into two frames
+					r.Trailer = http.Header{"Grpc-Status": code, "Grpc-Message": r.Header["Grpc-Message"]}
 				}
 				return nil
 			}

@@ -123,7 +123,7 @@ func Dial(conn io.ReadWriter, scheme, authority string, ours []byte) (c *Conn, t
 	if err != nil {
 		return nil, nil, err
 	}
-	if answer.StreamEnded() || answer.PseudoValue("status") != "200" {
+	if answer.StreamEnded() || answer.PseudoValue("status") != "200" || field(answer, statusKey) != "" { // a proxy may end the call later
 		return nil, nil, errors.Join(errors.New("the lane was refused"), statusOf(answer))
 	}
 	return c, token(answer), nil

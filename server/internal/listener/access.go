@@ -83,26 +83,26 @@ func (p policy) checkToken(ctx context.Context) error {
 	return nil
 }
 
-func (g *gate) serverOptions() []grpc.ServerOption {
+func (a *accessControl) serverOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
-		grpc.Creds(g.credentials()),
+		grpc.Creds(a.credentials()),
 		grpc.ForceServerCodecV2(grpccodec.Codec{}),
-		grpc.InTapHandle(g.screen),
+		grpc.InTapHandle(a.screen),
 		grpc.ChainUnaryInterceptor(meterUnary),
 		grpc.ChainStreamInterceptor(meterStream, watchWelcome),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.MaxConcurrentStreams(maxStreams),
-		grpc.ConnectionTimeout(g.limits.Silence),
+		grpc.ConnectionTimeout(a.limits.Silence),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 	}
 }
 
 // authorize is the middleware's auth function.
-func (g *gate) authorize(ctx context.Context) (context.Context, error) {
+func (a *accessControl) authorize(ctx context.Context) (context.Context, error) {
 	c := callerOf(ctx)
 	method, _ := grpc.Method(ctx)
-	_, err := g.policy.check(ctx, c, method)
+	_, err := a.policy.check(ctx, c, method)
 	if err != nil {
 		c.refused("access", method+": "+status.Convert(err).Message())
 	}
@@ -112,7 +112,7 @@ func (g *gate) authorize(ctx context.Context) (context.Context, error) {
 // screen sees a call's headers before anything is allocated for it. Trust is
 // given here because a unary request is read before authorize runs, and a
 // driver's may exceed a stranger's allowance.
-func (g *gate) screen(ctx context.Context, info *tap.Info) (context.Context, error) {
+func (a *accessControl) screen(ctx context.Context, info *tap.Info) (context.Context, error) {
 	c := callerOf(ctx)
 	if info.FullMethodName == rankmeshv1.PeerService_Data_FullMethodName && !c.linked.Load() {
 		const detail = "no link is open on this connection"
@@ -122,20 +122,20 @@ func (g *gate) screen(ctx context.Context, info *tap.Info) (context.Context, err
 	if c.trusted.Load() {
 		return ctx, nil
 	}
-	proven, err := g.policy.check(ctx, c, info.FullMethodName)
+	proven, err := a.policy.check(ctx, c, info.FullMethodName)
 	if proven {
 		c.trust()
 		return ctx, nil
 	}
-	if int(c.unread.Load()) > g.limits.Unread {
+	if int(c.unread.Load()) > a.limits.Unread {
 		const detail = "too many unread replies on a connection that has not authenticated"
 		c.drop("bytes", detail)
 		return nil, status.Error(codes.ResourceExhausted, detail)
 	}
-	if int(c.streams.Load()) >= g.limits.Streams {
+	if int(c.streams.Load()) >= a.limits.Streams {
 		c.refused("streams", "too many open calls")
 		return nil, status.Errorf(codes.ResourceExhausted,
-			"a connection that has not authenticated may have %d calls open", g.limits.Streams)
+			"a connection that has not authenticated may have %d calls open", a.limits.Streams)
 	}
 	if err == nil {
 		c.heard()

@@ -83,7 +83,7 @@ func TestHealthPort(t *testing.T) {
 	for method, code := range map[string]codes.Code{
 		check: codes.OK, inspect: codes.PermissionDenied, "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": codes.PermissionDenied,
 	} {
-		_, err := h.gates[1].policy.check(t.Context(), far, method)
+		_, err := h.controls[1].policy.check(t.Context(), far, method)
 		wantCode(t, method, err, code)
 	}
 }

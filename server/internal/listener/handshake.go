@@ -17,23 +17,23 @@ import (
 
 // credentials returns the layers of a connection, from the socket up: admission
 // and TLS, the links' own wrapper, and the meter. Lanes leave before the meter.
-func (g *gate) credentials() credentials.TransportCredentials {
-	var creds credentials.TransportCredentials = admission{g.security, g}
-	if g.wrap != nil {
-		creds = g.wrap(creds)
+func (a *accessControl) credentials() credentials.TransportCredentials {
+	var creds credentials.TransportCredentials = admission{a.security, a}
+	if a.wrap != nil {
+		creds = a.wrap(creds)
 	}
 	return metering{creds}
 }
 
 type admission struct {
 	credentials.TransportCredentials
-	gate *gate
+	access *accessControl
 }
 
 func (a admission) Clone() credentials.TransportCredentials { return a }
 
 func (a admission) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	c := a.gate.admit(raw)
+	c := a.access.admit(raw)
 	security := a.TransportCredentials
 	if !c.host.IsValid() {
 		security = insecure.NewCredentials() // file permissions guard a Unix socket
@@ -95,8 +95,8 @@ func (m metering) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo,
 	if c == nil {
 		return nil, nil, errors.Join(errors.New("the connection's AuthInfo has no Unwrap method"), conn.Close())
 	}
-	if g := c.gate; g.takeLane != nil && c.host.IsValid() && (c.certified || !g.policy.tls) {
-		if conn, err = g.takeLane(conn, info, c.trust); conn == nil {
+	if a := c.access; a.takeLane != nil && c.host.IsValid() && (c.certified || !a.policy.tls) {
+		if conn, err = a.takeLane(conn, info, c.trust); conn == nil {
 			if c.leave(); status.Code(err) == codes.PermissionDenied {
 				c.refused("access", status.Convert(err).Message())
 			}
@@ -106,5 +106,5 @@ func (m metering) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo,
 	if c.trusted.Load() {
 		return conn, info, nil
 	}
-	return &meter{Conn: conn, caller: c, left: c.gate.limits.Bytes}, info, nil
+	return &meter{Conn: conn, caller: c, left: c.access.limits.Bytes}, info, nil
 }

@@ -1,5 +1,5 @@
-// Package listener is a rank's front door: its ports, who may call what, the limits
-// on callers that have not authenticated, and the middleware.
+// Package listener has a rank's ports, who may call what, the limits on callers that
+// have not authenticated, and the middleware.
 package listener
 
 import (
@@ -67,7 +67,7 @@ type Host struct {
 	main, plain *grpc.Server
 	web         *http.Server
 	ports       []port
-	gates       []*gate
+	controls    []*accessControl
 	registered  bool // with opts.Registerer
 
 	serving sync.WaitGroup
@@ -100,20 +100,20 @@ func Listen(opts Options) (*Host, error) {
 func (h *Host) open() error {
 	o := h.opts
 	middleware := middleware{logger: o.Logger, metrics: h.rpcs}
-	newServer := func(g *gate, tuning []grpc.ServerOption) *grpc.Server {
-		options := append(g.serverOptions(), middleware.serverOptions(g.authorize)...)
+	newServer := func(a *accessControl, tuning []grpc.ServerOption) *grpc.Server {
+		options := append(a.serverOptions(), middleware.serverOptions(a.authorize)...)
 		s := grpc.NewServer(append(options, tuning...)...)
 		grpc_health_v1.RegisterHealthServer(s, h.health)
 		reflection.Register(s)
 		return s
 	}
 
-	front := h.newGate(policy{tls: o.TLS != nil, tokenFile: o.TokenFile})
-	front.wrap, front.takeLane = o.Wrap, o.TakeLane
+	access := h.newAccessControl(policy{tls: o.TLS != nil, tokenFile: o.TokenFile})
+	access.wrap, access.takeLane = o.Wrap, o.TakeLane
 	if o.TLS != nil {
-		front.security = o.TLS.Server(o.TokenFile != "")
+		access.security = o.TLS.Server(o.TokenFile != "")
 	}
-	h.main = newServer(front, o.Tuning)
+	h.main = newServer(access, o.Tuning)
 	if err := h.bind("LISTEN", o.Listen, listenTCP, h.main.Serve); err != nil {
 		return err
 	}
@@ -123,7 +123,7 @@ func (h *Host) open() error {
 		}
 	}
 	if o.HealthListen != "" {
-		h.plain = newServer(h.newGate(policy{healthPort: true}), nil)
+		h.plain = newServer(h.newAccessControl(policy{healthPort: true}), nil)
 		if err := h.bind("HEALTH_LISTEN", o.HealthListen, listenTCP, h.plain.Serve); err != nil {
 			return err
 		}
@@ -137,7 +137,7 @@ func (h *Host) open() error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(prometheus.Gatherers{h.registry, process}, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	h.web = &http.Server{
-		Handler: mux, MaxHeaderBytes: maxHeaderBytes, ConnState: h.newGate(policy{}).trackHTTP,
+		Handler: mux, MaxHeaderBytes: maxHeaderBytes, ConnState: h.newAccessControl(policy{}).trackHTTP,
 		ReadHeaderTimeout: o.Limits.Silence, WriteTimeout: time.Minute,
 		ErrorLog: slog.NewLogLogger(o.Logger.Handler(), slog.LevelDebug),
 	}
@@ -222,8 +222,8 @@ func (h *Host) DialCredentials() credentials.TransportCredentials {
 func (h *Host) Close() {
 	h.closing.Do(func() {
 		h.health.Shutdown()
-		for _, g := range h.gates {
-			g.close() // Stop would wait for silent connections' handshakes
+		for _, a := range h.controls {
+			a.close() // Stop would wait for silent connections' handshakes
 		}
 		h.main.Stop()
 		if h.plain != nil {
@@ -243,8 +243,8 @@ func (h *Host) Close() {
 	})
 }
 
-func (h *Host) newGate(p policy) *gate {
-	g := &gate{limits: h.opts.Limits, refusals: h.refusals, policy: p, security: insecure.NewCredentials()}
-	h.gates = append(h.gates, g)
-	return g
+func (h *Host) newAccessControl(p policy) *accessControl {
+	a := &accessControl{limits: h.opts.Limits, refusals: h.refusals, policy: p, security: insecure.NewCredentials()}
+	h.controls = append(h.controls, a)
+	return a
 }

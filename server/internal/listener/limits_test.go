@@ -53,8 +53,8 @@ func TestAFullRoomStillAdmitsLinks(t *testing.T) {
 
 func TestAFloodDisplacesOnlyItself(t *testing.T) {
 	quiet, noisy := netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
-	g := &gate{strangers: []*caller{{host: quiet}, {host: noisy}, {host: noisy}}}
-	if g.victim() != g.strangers[1] {
+	a := &accessControl{strangers: []*caller{{host: quiet}, {host: noisy}, {host: noisy}}}
+	if a.victim() != a.strangers[1] {
 		t.Error("the victim is not the noisy host's oldest connection")
 	}
 }

@@ -43,8 +43,8 @@ const (
 	maxStreams      = 16384
 )
 
-// A gate keeps one port's strangers within the limits.
-type gate struct {
+// An accessControl applies one port's policy, and keeps its strangers within the limits.
+type accessControl struct {
 	limits   Limits
 	policy   policy
 	security credentials.TransportCredentials
@@ -59,8 +59,8 @@ type gate struct {
 
 // A caller is one accepted connection.
 type caller struct {
-	gate *gate
-	raw  net.Conn
+	access *accessControl
+	raw    net.Conn
 	// host is invalid on a Unix socket.
 	host      netip.Addr
 	certified bool
@@ -70,26 +70,26 @@ type caller struct {
 	streams  atomic.Int32
 	watchers atomic.Int32
 	unread   atomic.Int64
-	silence  *time.Timer // guarded by gate.mu
+	silence  *time.Timer // guarded by access.mu
 }
 
 // admit never turns the newcomer away: it may be one of the job's own links,
-// which strangers could otherwise lock out by filling the room.
-func (g *gate) admit(raw net.Conn) *caller {
-	c := &caller{gate: g, raw: raw}
+// which strangers could otherwise lock out by reaching the limit.
+func (a *accessControl) admit(raw net.Conn) *caller {
+	c := &caller{access: a, raw: raw}
 	if addr, ok := raw.RemoteAddr().(*net.TCPAddr); ok {
 		c.host = addr.AddrPort().Addr().Unmap()
 	}
-	g.mu.Lock()
-	c.silence = time.AfterFunc(g.limits.Silence, c.expire)
-	g.strangers = append(g.strangers, c)
+	a.mu.Lock()
+	c.silence = time.AfterFunc(a.limits.Silence, c.expire)
+	a.strangers = append(a.strangers, c)
 	var victim *caller
-	if len(g.strangers) > g.limits.Strangers {
-		victim = g.victim()
-		g.remove(victim)
+	if len(a.strangers) > a.limits.Strangers {
+		victim = a.victim()
+		a.remove(victim)
 	}
-	closed := g.closed
-	g.mu.Unlock()
+	closed := a.closed
+	a.mu.Unlock()
 
 	if victim != nil {
 		victim.drop("connections", "too many connections have not authenticated")
@@ -103,31 +103,31 @@ func (g *gate) admit(raw net.Conn) *caller {
 
 // victim returns the oldest stranger from the host that has the most, so that
 // a flood displaces only itself.
-func (g *gate) victim() *caller {
+func (a *accessControl) victim() *caller {
 	count, most := make(map[netip.Addr]int), 0
-	for _, c := range g.strangers {
+	for _, c := range a.strangers {
 		count[c.host]++
 		most = max(most, count[c.host])
 	}
-	return g.strangers[slices.IndexFunc(g.strangers, func(c *caller) bool { return count[c.host] == most })]
+	return a.strangers[slices.IndexFunc(a.strangers, func(c *caller) bool { return count[c.host] == most })]
 }
 
 // remove reports whether c was still a stranger.
-func (g *gate) remove(c *caller) bool {
-	i := slices.Index(g.strangers, c)
+func (a *accessControl) remove(c *caller) bool {
+	i := slices.Index(a.strangers, c)
 	if i >= 0 {
-		g.strangers = slices.Delete(g.strangers, i, i+1)
+		a.strangers = slices.Delete(a.strangers, i, i+1)
 		c.silence.Stop()
 	}
 	return i >= 0
 }
 
 // close drops all strangers, now and to come.
-func (g *gate) close() {
-	g.mu.Lock()
-	g.closed = true
-	strangers := slices.Clone(g.strangers)
-	g.mu.Unlock()
+func (a *accessControl) close() {
+	a.mu.Lock()
+	a.closed = true
+	strangers := slices.Clone(a.strangers)
+	a.mu.Unlock()
 	for _, c := range strangers {
 		c.leave()
 		_ = c.raw.Close()
@@ -135,26 +135,26 @@ func (g *gate) close() {
 }
 
 // trackHTTP treats every connection to the metrics port as a stranger.
-func (g *gate) trackHTTP(raw net.Conn, state http.ConnState) {
+func (a *accessControl) trackHTTP(raw net.Conn, state http.ConnState) {
 	if state == http.StateNew {
-		g.admit(raw)
+		a.admit(raw)
 		return
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	i := slices.IndexFunc(g.strangers, func(c *caller) bool { return c.raw == raw })
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	i := slices.IndexFunc(a.strangers, func(c *caller) bool { return c.raw == raw })
 	if i >= 0 && state == http.StateClosed {
-		g.remove(g.strangers[i])
+		a.remove(a.strangers[i])
 	} else if i >= 0 {
-		g.strangers[i].silence.Stop() // from its first request on, the server's timeouts apply
+		a.strangers[i].silence.Stop() // from its first request on, the server's timeouts apply
 	}
 }
 
 // leave gives up c's place among the strangers, and reports whether it had one.
 func (c *caller) leave() bool {
-	c.gate.mu.Lock()
-	defer c.gate.mu.Unlock()
-	return c.gate.remove(c)
+	c.access.mu.Lock()
+	defer c.access.mu.Unlock()
+	return c.access.remove(c)
 }
 
 // trust frees c from the limits on strangers.
@@ -166,10 +166,10 @@ func (c *caller) trust() {
 
 // heard restarts the clock on c's silence.
 func (c *caller) heard() {
-	c.gate.mu.Lock()
-	defer c.gate.mu.Unlock()
-	if slices.Contains(c.gate.strangers, c) {
-		c.silence.Reset(c.gate.limits.Silence)
+	c.access.mu.Lock()
+	defer c.access.mu.Unlock()
+	if slices.Contains(c.access.strangers, c) {
+		c.silence.Reset(c.access.limits.Silence)
 	}
 }
 
@@ -187,5 +187,5 @@ func (c *caller) drop(reason, detail string) {
 }
 
 func (c *caller) refused(reason, detail string) {
-	c.gate.refusals.add(reason, c.raw.RemoteAddr(), detail)
+	c.access.refusals.add(reason, c.raw.RemoteAddr(), detail)
 }

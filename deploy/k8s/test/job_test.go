@@ -104,6 +104,18 @@ func (j *job) status() (status, error) {
 	return decode[status](j.t, out), nil
 }
 
+// awaitStatus waits until what `rankmesh status` prints matches the pattern.
+func (j *job) awaitStatus(pattern string) {
+	j.t.Helper()
+	j.await(fmt.Sprintf("%q in the status", pattern), func() error {
+		out, err := j.try("kubectl", "exec", j.pod(0), "--", "rankmesh", "status")
+		if !regexp.MustCompile(pattern).MatchString(out) {
+			return errors.Join(err, errors.New(out))
+		}
+		return nil
+	})
+}
+
 // world waits for an epoch later than after, in which pods 0 to size-1 run as ranks 0 to size-1.
 func (j *job) world(size, after int) (s status) {
 	j.t.Helper()
@@ -132,13 +144,17 @@ var (
 
 type progress struct{ step, ranks, epoch int }
 
+func number(digits string) int {
+	n, _ := strconv.Atoi(digits) // a pattern has matched them
+	return n
+}
+
 // history returns the steps that the pods' running containers have reported, in order.
 func (j *job) history() (all []progress) {
 	// A pod that is starting has no log, but the others' are printed.
 	out, _ := j.try("kubectl", "logs", j.selector("rank"), "--container=program", "--tail=-1", "--ignore-errors")
 	for _, m := range stepLine.FindAllStringSubmatch(out, -1) {
-		number := func(i int) int { n, _ := strconv.Atoi(m[i]); return n } // they are digits
-		all = append(all, progress{number(1), number(2), number(3)})
+		all = append(all, progress{number(m[1]), number(m[2]), number(m[3])})
 	}
 	slices.SortFunc(all, func(a, b progress) int { return cmp.Compare(a.step, b.step) })
 	return all

@@ -117,9 +117,7 @@ func TestSidecar(t *testing.T) {
 	j := n.install("side", append(values, trainer(steps, slow))...)
 	at := j.trains(3, progress{})
 	j.world(3, 0)
-	if out := j.must("kubectl", "logs", j.pod(0), "--container=rankmesh"); !strings.Contains(out, "transport=shm") {
-		t.Errorf("the driver does not use shared memory:\n%s", out)
-	}
+	j.awaitStatus("ranks 0-2: driven through shared memory")
 
 	n.step("kill a program")
 	j.crash(j.pod(1), "program")
@@ -149,6 +147,25 @@ func TestSidecar(t *testing.T) {
 	finite := n.install("finite", trainer(steps/4, "0s"), "sidecar.enabled=true,workload=Job,replicas=2", j.borrow(),
 		"tls.existingSecret="+j.full+"-tls,tls.serverName=localhost")
 	finite.completes(2)
+	n.step("done")
+}
+
+// TestPodsOfOneNode gives pods a folder of their node, which only the `privileged` level allows.
+func TestPodsOfOneNode(t *testing.T) {
+	skipIfShort(t)
+	n := newNamespace(t)
+	n.step("install")
+	j := n.install("train", example(steps, slow), "replicas=2,minReplicas=1")
+	at := j.trains(2, progress{})
+	j.awaitStatus(`lane:1\b`)
+
+	n.step("upgrade to shared memory")
+	n.must("kubectl", "label", "--overwrite", "namespace", n.name, "pod-security.kubernetes.io/enforce=privileged")
+	node := j.field("pod/"+j.pod(0), "{.spec.nodeName}")
+	j.upgrade(`rank.shmHostPath=/dev/shm,nodeSelector.kubernetes\.io/hostname=` + j.field("node/"+node, `{.metadata.labels.kubernetes\.io/hostname}`))
+	j.rolledOut("")
+	j.awaitStatus(`shm:1\b`)
+	j.trains(2, at)
 	n.step("done")
 }
 

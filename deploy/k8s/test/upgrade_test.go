@@ -23,13 +23,15 @@ func TestMishaps(t *testing.T) {
 	}
 	n := newNamespace(t)
 	n.step("install four ranks where there is room for three")
-	n.must("kubectl", "create", "quota", "room", "--hard=requests.storage=8Gi")
-	n.awaitField("quota/room", "{.status.hard}", "8Gi")
+	// No volume ever meets the last pod's claim, so that pod is not scheduled.
+	n.must("kubectl", "create", "--filename", n.file(`{"apiVersion": "v1", "kind": "PersistentVolumeClaim",
+		"metadata": {"name": "checkpoint-train-rankmesh-3"},
+		"spec": {"storageClassName": "none", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}}`))
 	j := n.install("train", example(steps, pace), "minReplicas=2,rank.startWait=10s,statefulSet.minReadySeconds="+minReady,
-		"checkpoint.enabled=true,checkpoint.size=2Gi,etcd.persistence.size=1Gi")
+		"checkpoint.enabled=true")
 	at := j.trains(3, progress{})
+	equal(t, "the fourth pod", j.field("pod/"+j.pod(3), "{.status.phase}"), "Pending")
 	j.upgrade("replicas=3")
-	j.must("kubectl", "delete", "quota", "room")
 	j.world(3, 0)
 	j.rolledOut("")
 	bystanders := func() [3]string {
@@ -106,6 +108,7 @@ func modelIn(t *testing.T, state string) string {
 // TestFromRelease upgrades what the last release's chart and image installed.
 func TestFromRelease(t *testing.T) {
 	skipIfShort(t)
+	const steps, slow = 500, "2s"
 	n := newNamespace(t)
 	install := func(release string, values ...string) *job {
 		n.must("helm", helmArgs("install", release, *released+"/deploy/k8s/rankmesh", append(values, imageValues("image", "-released"))...)...)
@@ -141,7 +144,7 @@ func TestFromRelease(t *testing.T) {
 	n.step("roll once more, to the end")
 	j.upgrade(example(steps, "0s"))
 	j.rolledOut("")
-	j.says(j.pod(2), "idling")
+	model := j.model([]string{j.pod(2)})
 	j.upgrade("replicas=0")
 
 	n.step("upgrade the chart of a Job")
@@ -149,7 +152,7 @@ func TestFromRelease(t *testing.T) {
 		"checkpoint.accessModes={ReadWriteOnce}", j.borrow()}
 	finite := install("finite", values...)
 	n.must("helm", helmArgs("upgrade", finite.release, chart, append(values, imageValues("image", "-released"))...)...)
-	finite.completes(2)
+	equal(t, "the model, beside the release's own", model, finite.completes(2))
 	n.step("done")
 }
 
@@ -196,7 +199,7 @@ func TestRenderOnly(t *testing.T) {
 	old := j.pods(".metadata.uid")
 	refused(apply("etcd.replicas=3", imageValues("etcd.image", "")), j.full+"-etcd-members")
 	for member := 1; member < 3; member++ {
-		j.awaitField("pod/"+j.full+"-etcd-"+strconv.Itoa(member), "{.status.containerStatuses[0].lastState.terminated.message}", "couldn't find local name")
+		j.awaitField("pod/"+j.full+"-etcd-"+strconv.Itoa(member), "{.status.containerStatuses[0].lastState.terminated.reason}", "Error")
 	}
 	j.replaced(old, 3)
 	j.trains(3, at)

@@ -153,7 +153,12 @@ func (s *storm) evict(ctx context.Context, m *member) error {
 			return err
 		}
 	}
-	if _, err := s.command(ctx, "evict", m.Name); err != nil {
+	var refusal error
+	err := s.until(ctx, "let a rank be evicted", func() bool {
+		_, refusal = s.command(ctx, "evict", m.Name)
+		return refusal == nil || !strings.Contains(refusal.Error(), "try again")
+	})
+	if err = errors.Join(err, refusal); err != nil {
 		return err
 	}
 	if frozen {

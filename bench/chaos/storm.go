@@ -126,7 +126,8 @@ func (s *storm) all(holds func(*member) bool) bool {
 
 // until follows the ranks, and ends the faults whose time is over, until done.
 func (s *storm) until(ctx context.Context, goal string, done func() bool) error {
-	for start := time.Now(); ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
+	var waited time.Duration
+	for last := time.Now(); ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
 		for _, m := range s.members() {
 			if err := s.follow(m); err != nil {
 				return err
@@ -150,7 +151,9 @@ func (s *storm) until(ctx context.Context, goal string, done func() bool) error 
 		if done() {
 			return nil
 		}
-		if time.Since(start) > hang {
+		// A machine that is too busy to run this loop does not run the job either.
+		waited, last = waited+min(time.Since(last), 100*time.Millisecond), time.Now()
+		if waited > hang {
 			return fmt.Errorf("the job hangs at step %d: it did not %s within %v", s.ledger.newest.Step, goal, hang)
 		}
 	}

@@ -165,9 +165,19 @@ func (s *jobState) checkEviction(m Member) error {
 	others := slices.DeleteFunc(slices.Clone(holders), func(e entry) bool { return e.identity() == m.identity() })
 	// A member without a lease has no entry to say what it holds.
 	unknown := r.rank(m) >= 0 && r.stateful() && s.leases[m.identity()] == 0
-	if (unknown || len(others) < len(holders)) && !complete(others) {
-		return fault.Invalid("rank %q was not evicted, since it is the last that holds the job's state or a shard of it: "+
-			"if the steps since the last checkpoint may be lost, end its process instead", m.Name)
+	if !unknown && len(others) == len(holders) || complete(others) {
+		return nil
 	}
-	return nil
+	var unleased []string
+	for _, other := range r.Members {
+		if other.identity() != m.identity() && r.ban(other.Member) == nil && s.leases[other.identity()] == 0 {
+			unleased = append(unleased, other.Name)
+		}
+	}
+	doubt := ""
+	if len(unleased) > 0 {
+		doubt = fmt.Sprintf(", but for members that have lost their leases (%s; try again if they are running)", listNames(unleased))
+	}
+	return fault.Invalid("rank %q was not evicted, since it is the last that holds the job's state or a shard of it%s: "+
+		"if the steps since the last checkpoint may be lost, end its process instead", m.Name, doubt)
 }

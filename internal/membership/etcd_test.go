@@ -108,7 +108,9 @@ func TestEtcdRestoredFromABackup(t *testing.T) {
 	// An older one has another epoch, and an earlier process named b.
 	all[1].halt(Gone)
 	b := j.open("b")
-	j.agree(3, "a b", b.join(), all[0].reform())
+	joined := b.join()
+	j.waitsFor(`1 are present: "b"`) // or a would go on alone
+	j.agree(3, "a b", joined, all[0].reform())
 	restart(first)
 	j.fails(all[0].reform(), ErrWiped)
 	j.fails(b.reform(), ErrWiped)

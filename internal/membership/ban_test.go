@@ -105,6 +105,20 @@ func TestLastHolderIsNotEvicted(t *testing.T) {
 	})
 }
 
+func TestEvictionIsWorthRetryingWhileAHolderHasNoLease(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, 2, 1, "")
+	j.base.FailureTimeout = 50 * time.Millisecond
+	all := j.start("a", "b")
+	all[0].hold(Holding{})
+	all[1].hold(Holding{})
+	j.base.Memory.Disconnect("b")
+	j.eventually("the lease's end", func() bool { return len(j.describe().Registered) == 1 })
+	j.expect(Evict(j.ctx, j.base, "a", ""), fault.ErrInvalidArgument, `"b"; try again`)
+	j.base.Memory.Reconnect("b")
+	j.eventually("the eviction", func() bool { return Evict(j.ctx, j.base, "a", "") == nil })
+}
+
 func TestEvictionNeedsARankThatHeedsIt(t *testing.T) {
 	t.Parallel()
 	j := newJob(t, 1, 1, "")

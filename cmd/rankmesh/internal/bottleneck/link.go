@@ -2,6 +2,7 @@ package bottleneck
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"strconv"
 
@@ -9,9 +10,10 @@ import (
 )
 
 const (
-	// A slow link is backlogged for at least minBacklog of the time, and in at
-	// least minSamples samples.
-	minBacklog, minSamples = 0.15, 4
+	// A slow link is backlogged for at least minBacklog of the time, with a margin
+	// of so many standard errors. Among the few samples of a young epoch, some
+	// healthy flow would otherwise reach that share by chance.
+	minBacklog, standardErrors = 0.15, 1.5
 	// The other links carry at least this many times as much.
 	minSpeedRatio = 2.5
 	// unseenSamples is how much backlog sampling may have missed. It keeps a link
@@ -80,7 +82,7 @@ func slowLink(members []Member, excess []float64) linkVerdict {
 	healthy := healthySpeed(flows)
 	var slow []flow
 	for _, f := range flows {
-		if f.backlog < max(minBacklog, minSamples*f.sample) {
+		if f.backlog-standardErrors*math.Sqrt(f.backlog*f.sample) < minBacklog {
 			continue
 		}
 		// A flow that shares its sender or its receiver with others is not slow for that.

@@ -75,7 +75,10 @@ func Find(members []Member) Verdict {
 	for _, s := range all {
 		s.total = s.between(v.Window, 0)
 	}
-	v.StepsPerSecond = median(all, func(s *series) float64 { return s.total.steps }) / v.Window.Seconds()
+	// A driver of the first release reports no steps.
+	if stepping := slices.DeleteFunc(slices.Clone(all), func(s *series) bool { return s.total.steps == 0 }); len(stepping) > 0 {
+		v.StepsPerSecond = median(stepping, func(s *series) float64 { return s.total.steps }) / v.Window.Seconds()
+	}
 	v.CallsPerSecond = median(all, func(s *series) float64 { return s.total.calls }) / v.Window.Seconds()
 	v.divideTime(members, all)
 

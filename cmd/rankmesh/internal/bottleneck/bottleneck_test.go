@@ -184,6 +184,16 @@ func TestRanksWithoutRecords(t *testing.T) {
 	}
 }
 
+func TestRanksThatReportNoSteps(t *testing.T) {
+	members := job{ranks: 2, steps: 100, compute: computing(98*ms, 98*ms)}.members()
+	for _, s := range members[0].Record.GetSamples() {
+		s.Steps = 0
+	}
+	if v := Find(members); math.Round(v.StepsPerSecond) != 10 {
+		t.Errorf("got %+v", v)
+	}
+}
+
 func TestTooLittleToJudge(t *testing.T) {
 	still := &pb.GetRecordResponse{Samples: []*pb.SampleView{{Age: durationpb.New(time.Hour)}, {}}}
 	for name, members := range map[string][]Member{
@@ -230,6 +240,7 @@ func TestSlowLink(t *testing.T) {
 		megabits float64
 	}{
 		"a healthy ring":     {flows: []traffic{{0, 1, 0}, {1, 2, 0.1}, {2, 3, 0}, {3, 0, 0}}},
+		"a few samples":      {flows: []traffic{{0, 1, 0}, {1, 2, 0.2}, {2, 3, 0}, {3, 0, 0}}, megabits: 400},
 		"one link of a ring": {flows: []traffic{{0, 1, 0}, {1, 2, 0.8}, {2, 3, 0}, {3, 0, 0}}, want: []int{1, 2}, megabits: 100},
 		"a ring, with acknowledgements behind the slow host's data and heartbeats between all": {
 			flows: allToAll(func(from, to int) float64 {

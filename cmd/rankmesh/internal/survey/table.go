@@ -11,6 +11,9 @@ import (
 	"github.com/rankmesh/rankmesh/cmd/rankmesh/internal/bottleneck"
 )
 
+// maxCallCell keeps a long label from widening the table. The diagnosis has it in full.
+const maxCallCell = 44
+
 // Table shows the report to a person: a row per rank, and the diagnosis last.
 func (r *Report) Table() string {
 	var b strings.Builder
@@ -48,6 +51,9 @@ func (r *Rank) row(shares *bottleneck.Shares) []string {
 		call, elapsed, awaited = callName(c), formatDuration(age(c)), numbers(c.GetWaitingFor())
 	} else if recent := r.Status.GetRecent(); len(recent) > 0 {
 		call = "after " + callName(recent[len(recent)-1])
+	}
+	if text := []rune(call); len(text) > maxCallCell {
+		call = string(text[:maxCallCell-1]) + "…"
 	}
 	var bytes uint64
 	var slowest time.Duration

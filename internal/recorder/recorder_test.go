@@ -211,18 +211,20 @@ func TestCallsDoNotAllocate(t *testing.T) {
 	}
 }
 
-// BenchmarkCall includes the two readings of the clock, which the recorder shares with the call log.
+// BenchmarkCall times the recorder with and without the two readings of the clock,
+// which a call makes anyway for its log and its hooks.
 func BenchmarkCall(b *testing.B) {
 	r := New()
 	go r.Run(b.Context())
-	for b.Loop() {
-		timedCall(r)
-	}
-}
-
-func BenchmarkClock(b *testing.B) {
-	r := New()
-	for b.Loop() {
-		_ = time.Since(r.Now())
-	}
+	b.Run("alone", func(b *testing.B) {
+		for now := r.Now(); b.Loop(); now = now.Add(2) {
+			t := r.Begin(&Event{Kind: Collective, Name: "allreduce", Detail: "ring", Number: 1, Bytes: 256, Size: 4}, "gradients", now)
+			r.End(t, 1, 1, false)
+		}
+	})
+	b.Run("clock", func(b *testing.B) {
+		for b.Loop() {
+			timedCall(r)
+		}
+	})
 }

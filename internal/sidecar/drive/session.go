@@ -225,6 +225,9 @@ func (s *Session) take(in *Incoming[*pb.DriveResponse]) error {
 		if result == nil {
 			return nil
 		}
+		if f := result.GetFailure(); f.GetReason() == pb.Failure_REASON_PEER_LOST && f.GetEpoch() > s.loggedEpoch {
+			s.logFailure(f) // a served rank of the first release sends no cause
+		}
 		s.mu.Lock()
 		if c = s.calls[result.GetId()]; c != nil && !c.staged {
 			c = nil

@@ -109,7 +109,7 @@ func resolve(s State, opts []Option) (options, error) {
 		o.dir = env.Get("CHECKPOINT_DIR")
 	}
 	settings.Fill(&env, &o.interval, "CHECKPOINT_INTERVAL", settings.Duration)
-	settings.Fill(&env, &o.stepTimeout, "STEP_TIMEOUT", settings.Duration)
+	settings.Fill(&env, &o.stepTimeout, "STEP_TIMEOUT", settings.TimeLimit)
 	settings.Fill(&env, &o.blocking, "CHECKPOINT_BLOCKING", settings.Bool)
 	if o.every == 0 && o.interval == 0 {
 		o.interval = time.Minute

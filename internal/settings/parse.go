@@ -89,7 +89,10 @@ var timeUnits = strings.NewReplacer(
 	"milliseconds", "ms", "millisecond", "ms", "msec", "ms",
 	"seconds", "s", "second", "s", "secs", "s", "sec", "s",
 	"minutes", "m", "minute", "m", "mins", "m", "min", "m",
-	"hours", "h", "hour", "h", " ", "")
+	"hours", "h", "hour", "h", "hrs", "h", "hr", "h", " ", "", "\u00a0", "")
+
+// splitNumber finds a space between digits that does not set off thousands.
+var splitNumber = regexp.MustCompile(`\d[ \x{a0}]+(\d\d?|\d{4,})(\D|$)`)
 
 // Duration parses a time above zero, such as 5s, 1m30s or 2 min. A bare number
 // counts seconds.
@@ -99,10 +102,21 @@ func Duration(s string) (time.Duration, error) {
 		s += "s"
 	}
 	d, err := time.ParseDuration(timeUnits.Replace(s))
-	if err != nil || d <= 0 {
+	if err != nil || d <= 0 || splitNumber.MatchString(s) {
 		return 0, errors.New("want a time above zero, such as 5s, 500ms or 2m")
 	}
 	return d, nil
+}
+
+// TimeLimit parses a [Duration], or 0 or "off" for no limit, which it returns as 0.
+func TimeLimit(s string) (time.Duration, error) {
+	if on, err := Bool(s); err == nil && !on {
+		return 0, nil
+	}
+	if d, err := time.ParseDuration(Trim(s)); err == nil && d == 0 {
+		return 0, nil
+	}
+	return Duration(s)
 }
 
 // Secret reads a password or token from a file. The line end and byte order

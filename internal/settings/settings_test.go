@@ -43,7 +43,10 @@ func TestDuration(t *testing.T) {
 	check(t, settings.Duration, map[string]time.Duration{
 		"5": 5 * time.Second, "0.5": time.Second / 2, "5S": 5 * time.Second, "500 ms": time.Second / 2,
 		"2 min": 2 * time.Minute, "1m30s": 90 * time.Second, "10 seconds": 10 * time.Second,
-	}, map[string]string{"": "such as", "0": "above zero", "-1s": "above zero", "soon": "such as"})
+		"2\u00a0hrs": 2 * time.Hour, "1h 30m": 90 * time.Minute, "1 500 ms": 1500 * time.Millisecond,
+	}, map[string]string{"": "such as", "0": "above zero", "-1s": "above zero", "soon": "such as", "1 30s": "such as"})
+	check(t, settings.TimeLimit, map[string]time.Duration{"0": 0, "0s": 0, "Off": 0, "1": time.Second},
+		map[string]string{"on": "such as", "-1s": "above zero"})
 }
 
 func TestCountBoolName(t *testing.T) {

@@ -22,10 +22,13 @@ const (
 )
 
 // ParseTransports returns the transports of a list such as "grpcstream,lane", or all
-// if it is empty.
+// if it is empty or "all". Brackets and quotes are what a template leaves of a YAML list.
 func ParseTransports(list string) ([]string, error) {
 	all := []string{GRPCStream, Lane, Shm}
-	names := strings.FieldsFunc(strings.ToLower(list), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
+	names := strings.FieldsFunc(strings.ToLower(list), func(r rune) bool { return strings.ContainsRune(`,;[]"'`, r) || unicode.IsSpace(r) })
+	if slices.Equal(names, []string{"all"}) {
+		names = nil
+	}
 	for _, name := range names {
 		if !slices.Contains(all, name) {
 			return nil, fmt.Errorf("%q is not a transport; choose from %s", name, strings.Join(all, ", "))

@@ -42,7 +42,10 @@ func settle(a, b *rank, transport string) {
 func (r *rank) pathsInUse() int { return read(r, func() int { return r.budget.paths }) }
 
 func TestParseTransports(t *testing.T) {
-	for list, want := range map[string]string{"": "grpcstream lane shm", "SHM, lane": "grpcstream lane shm", "lane": "grpcstream lane", "grpcstream": "grpcstream"} {
+	for list, want := range map[string]string{
+		"": "grpcstream lane shm", "SHM, lane": "grpcstream lane shm", "lane": "grpcstream lane", "grpcstream": "grpcstream",
+		"All": "grpcstream lane shm", "grpcstream; shm": "grpcstream shm", `["lane"]`: "grpcstream lane",
+	} {
 		if got, err := ParseTransports(list); err != nil || strings.Join(got, " ") != want {
 			t.Errorf("%q gives %q, %v", list, got, err)
 		}

@@ -228,11 +228,13 @@ def test_another_backend_without_a_store_is_refused(job: Job) -> None:
 def time_out(call: Callable[[], object], words: str) -> None:
     dist.init_process_group("rankmesh")
     if dist.get_rank() == 0:
+        dist.recv(torch.ones(1), 1)  # rank 1 has joined
         dist.set_timeout(timedelta(seconds=0.5))
         with pytest.raises(RuntimeError, match=words):
             call()
     else:
         with pytest.raises(rankmesh.Aborted, match="rank 0"):
+            dist.send(torch.ones(1), 0)
             dist.recv(torch.ones(1), 0)
     dist.destroy_process_group()
 
@@ -247,6 +249,7 @@ def await_future() -> None:
         (dist.barrier, "timeout of 0.5 s.*rank 1"),
         (await_future, "timeout of 0.5 s.*rank 1"),
         (functools.partial(dist.monitored_barrier, timeout=timedelta(seconds=0.1)), "Rank 1 failed to pass"),
+        (functools.partial(dist.monitored_barrier, timeout=timedelta(0)), "Rank 0 timed out"),
     ],
 )
 def test_a_timeout_names_the_absent_rank(launch: Job, call: Callable[[], object], words: str) -> None:

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -237,27 +237,42 @@ class Backend(c10d.Backend):
         return peer
 
     def monitored_barrier(self, options: Any, wait_all_ranks: bool) -> None:
-        """Has all ranks report to rank 0, which names those that do not, and ends the epoch so that all hear of it."""
+        """Has all ranks report to rank 0, which names those that do not, and ends the epoch so that all hear of it.
+
+        The errors are in Gloo's words, which programs and people search logs for.
+        """
         comm, seconds = self.comm, options.timeout.total_seconds()
         if seconds < 0:
             seconds = self._timeout
         if comm.rank != 0:
-            comm.send(b"", 0, _MONITOR_TAG)
-            comm.irecv(bytearray(), 0, _MONITOR_TAG).wait(max(seconds, self._timeout))
+            try:
+                comm.send(b"", 0, _MONITOR_TAG)
+                comm.irecv(bytearray(), 0, _MONITOR_TAG).wait(max(seconds, self._timeout))
+            except Error as failure:
+                failure.args = (
+                    f"Rank {comm.rank} successfully reached monitoredBarrier, "
+                    f"but received errors while waiting for send/recv from rank 0: {failure}",
+                )
+                raise
             return
+        if seconds == 0 and comm.size > 1:
+            self._fail_monitored_barrier(0, "Rank 0 timed out in monitoredBarrier after 0 ms")
         deadline = time.monotonic() + seconds
         reports = {rank: comm.irecv(bytearray(), rank, _MONITOR_TAG) for rank in range(1, comm.size)}
         late = [str(rank) for rank, report in reports.items() if not report.test(deadline - time.monotonic())]
         if late:
             who = f"Ranks {', '.join(late)}" if wait_all_ranks else f"Rank {late[0]}"
             reason = f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms"
-            comm._ask("abort", text=reason)
-            error = Timeout(f"rankmesh: {reason}")
-            error.rank = int(late[0])
-            raise error
+            self._fail_monitored_barrier(int(late[0]), reason)
         for rank, report in reports.items():
             report.wait()
             comm.send(b"", rank, _MONITOR_TAG)
+
+    def _fail_monitored_barrier(self, culprit: int, reason: str) -> NoReturn:
+        self.comm._ask("abort", text=reason)
+        error = Timeout(f"rankmesh: {reason}")
+        error.rank = culprit
+        raise error
 
     def getBackendName(self) -> str:
         return "rankmesh"

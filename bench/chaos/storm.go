@@ -187,12 +187,15 @@ func (s *storm) settle(ctx context.Context) (usage, error) {
 	if err := s.calm(ctx, s.ranks); err != nil {
 		return usage{}, err
 	}
+	// Links are made on demand, so their number would depend on who copied from whom.
+	w := s.slots[s.witness]
+	w.Tell("link")
 	// Whatever belongs to earlier epochs gets a failure timeout to go.
-	since := time.Now()
-	if err := s.until(ctx, "take a step", func() bool { return s.progress.Sub(since) > s.failureTimeout }); err != nil {
+	since, step := time.Now(), s.ledger.newest.Step+repairSteps
+	if err := s.until(ctx, "take a step", func() bool { return s.progress.Sub(since) > s.failureTimeout && w.last.Step > step }); err != nil {
 		return usage{}, err
 	}
-	w, asked := s.slots[s.witness], time.Now()
+	asked := time.Now()
 	w.Tell("usage")
 	if err := s.until(ctx, "report its usage", func() bool { return w.usage.At.After(asked) }); err != nil {
 		return usage{}, err

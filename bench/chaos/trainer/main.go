@@ -4,7 +4,8 @@
 // reports each as a testbed.Event. It drives the rank at RANKMESH_TARGET if that
 // is set. Between steps it obeys lines of its standard input:
 //
-//	usage     report goroutines and live heap
+//	link      make all ranks link to each other in the next step
+//	usage     report goroutines and live heap, and log the goroutines
 //	finish    make the next step the last, for all ranks
 //	quit      call Finish alone
 //	hang      stop in the next step, heeding no context, until another line comes
@@ -19,6 +20,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"runtime/pprof"
 	"time"
 
 	"github.com/rankmesh/rankmesh/client"
@@ -122,16 +124,23 @@ func (t *trainer) compute(ctx context.Context, s elastic.Step) error {
 	if t.asked["finish"] {
 		t.gradient[finishSlot] = 1
 	}
+	if t.asked["link"] {
+		t.gradient[linkSlot] = 1
+	}
 	if t.held = s.Held(); *copies > 0 && len(s.Holders(int(s.Number%shardCount))) != min(*copies, s.Comm.Size()) {
 		return fmt.Errorf("shard %d has the holders %v", s.Number%shardCount, s.Holders(int(s.Number%shardCount)))
 	}
-	return client.Allreduce(ctx, s.Comm, t.gradient, t.gradient, client.Sum)
+	if err := client.Allreduce(ctx, s.Comm, t.gradient, t.gradient, client.Sum); err != nil || t.gradient[linkSlot] == 0 {
+		return err
+	}
+	return client.Alltoall(ctx, s.Comm, make([]byte, s.Comm.Size()), make([]byte, s.Comm.Size()), client.WithAlgorithm("pairwise"))
 }
 
 func (t *trainer) apply() error {
 	if err := t.update(t.gradient, t.held); err != nil {
 		return err
 	}
+	t.asked["link"] = false
 	t.report(testbed.Event{What: testbed.Applied, Step: t.Steps, History: t.History})
 	if t.asked["drift"] && t.Steps%verifyEvery == 0 {
 		t.asked["drift"] = false
@@ -161,4 +170,5 @@ func (t *trainer) reportUsage() {
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
 	t.report(testbed.Event{What: testbed.Usage, Goroutines: runtime.NumGoroutine(), HeapBytes: int(stats.HeapAlloc)})
+	_ = pprof.Lookup("goroutine").WriteTo(os.Stdout, 1) // it only helps to find a leak
 }

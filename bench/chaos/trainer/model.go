@@ -22,6 +22,7 @@ const (
 const (
 	epochSlot = samples + iota
 	finishSlot
+	linkSlot
 	gradientLength
 )
 

@@ -257,9 +257,11 @@ func (v view) continueRun(d *decision, c census) {
 		}
 		c.reported, fit = slices.DeleteFunc(c.reported, leaveOut), slices.DeleteFunc(fit, leaveOut)
 	}
-	finishing := slices.ContainsFunc(c.reported, func(e entry) bool { return e.Report.Finishing })
+	// An epoch in which a member calls Finish takes no step, so any size will do.
+	finishes := func(e entry) bool { return e.Report.Finishing }
+	finishing := slices.ContainsFunc(c.reported, finishes)
 	if finishing {
-		fit, l.multiple = nil, 0
+		fit = nil
 	}
 	present := slices.Concat(c.reported, fit)
 	least := l.least(present)
@@ -282,6 +284,9 @@ func (v view) continueRun(d *decision, c census) {
 		return
 	}
 	kept, evicted, failures := evict(old, c.reported, len(present)-least)
+	if slices.ContainsFunc(kept, finishes) {
+		l.multiple = 0
+	}
 	kept, fit, spares, surplus := trim(kept, fit, l.size(len(kept)+len(fit)))
 	d.next = v.nextRecord(kept, fit)
 	d.next.LeftOut, d.next.Surplus, d.next.Evicted, d.next.LinkFailures = append(idle, spares...), surplus, evicted, failures

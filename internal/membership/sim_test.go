@@ -42,7 +42,9 @@ type scenario struct {
 	ownVolumes    bool
 	layout        commit.Layout
 	verifyEvery   int64
-	mixed         bool             // some ranks know only the first protocol
+	mixed         bool // some ranks know only the first protocol
+	maxSize       int  // 0 for none
+	multiple      int
 	faults        map[int]simFault // by the number of the point that they strike at
 	planted       plant
 	tracing       bool
@@ -64,6 +66,12 @@ func randomScenario(seed uint64) scenario {
 	for range 1 + r.IntN(6) {
 		point += 1 + r.IntN(12*c.size)
 		c.faults[point] = simFaults[r.IntN(len(simFaults))]
+	}
+	if !c.mixed && r.IntN(3) == 0 {
+		c.maxSize = c.size * r.IntN(2)
+	}
+	if !c.mixed && c.size%2 == 0 && r.IntN(2) == 0 {
+		c.multiple = 2
 	}
 	return c
 }
@@ -96,7 +104,7 @@ func TestSimulationRandom(t *testing.T) {
 	for _, what := range []string{
 		"committed by verdict", "dropped by verdict", "committed by the finished record", "evicted", "restored a checkpoint", "lost the state",
 		"a copy was torn", "moved a shard", "took a shard back", "restored a shard", "repaired a drift", "found no majority", "could not store the last step",
-		"evicted a rank that hung", "spared a rank that hung", "stopped by its own error",
+		"evicted a rank that hung", "spared a rank that hung", "stopped by its own error", "was surplus",
 		"put out: " + string(otherCalls), "put out: " + string(callsMore), "put out: " + string(cannotLoad), "put out: " + string(finishesEarly),
 	} {
 		if seen[what] == 0 {

@@ -27,7 +27,7 @@ func (p *proc) main() {
 	p.state, p.shards, p.aside = &state{}, map[int]*state{}, map[int]*state{}
 	cfg := membership.Config{Job: "sim", Token: "token", Size: p.size, MinSize: p.minSize, Self: p.self, FailureTimeout: simTimeout}
 	if !p.firstRelease {
-		cfg.SizeMultiple = 1 // the default, which the first release does not store
+		cfg.MaxSize, cfg.SizeMultiple = p.maxSize, max(p.multiple, 1) // the first release stores neither
 	}
 	p.session = p.store.Open(p, cfg)
 	p.machine = commit.New(p, commit.Config{Layout: p.layout, VerifyEvery: p.verifyEvery, Seed: p.self.Incarnation << 32})
@@ -74,7 +74,7 @@ func (p *proc) checkExit(err error) {
 	switch {
 	case err == nil, errors.Is(err, commit.ErrLeft):
 	case errors.Is(err, membership.ErrFinished):
-		if got := p.machine.Progress(); got.HasState && got.Applied < p.steps && !p.disturbed && !p.timedOut && p.oddity != finishesEarly {
+		if got := p.machine.Progress(); got.HasState && got.Applied < p.steps && p.multiple == 0 && !p.disturbed && !p.timedOut && p.oddity != finishesEarly {
 			p.fail("%s was a member to the end, but missed the last step", p.self.Name)
 		}
 	case errors.Is(err, commit.ErrStateLost):
@@ -117,6 +117,9 @@ func (p *proc) step(ctx context.Context) error {
 	var from, result *state
 	err := p.machine.Step(ctx, func() error {
 		from = p.state
+		if n := len(p.epoch.Members); n%max(p.multiple, 1) != 0 || p.maxSize > 0 && n > p.maxSize {
+			p.fail("%s computes among %d ranks, which the limits forbid", p.self.Name, n)
+		}
 		if p.checkShards(); from == halfLoaded {
 			p.fail("%s computes with a state that is half loaded", p.self.Name)
 		}
@@ -301,8 +304,14 @@ func (p *proc) Reform(ctx context.Context, progress membership.Progress) error {
 	if !slices.Equal(p.mesh.members, e.Members) || len(e.Members) < p.minSize && !finishing || e.Number == 1 && len(e.Members) != p.size {
 		p.fail("epoch %s has the members %v on one rank and %v on another", id, p.mesh.members, e.Members)
 	}
-	if progress.HasState && (!e.Verdict.HasState || e.Verdict.Applied < progress.Applied) {
+	if progress.HasState && !e.Verdict.HasState && p.multiple > 0 {
+		p.note("returned as a spare")
+		p.evicted = true
+	} else if progress.HasState && (!e.Verdict.HasState || e.Verdict.Applied < progress.Applied) {
 		p.fail("%s has applied %d steps, but the verdict is %+v", p.self.Name, progress.Applied, e.Verdict)
+	}
+	if e.Verdict.Surplus {
+		p.note("was surplus")
 	}
 	if progress.Held && e.Verdict.Applied > progress.Applied {
 		p.note("committed by verdict")

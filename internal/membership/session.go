@@ -166,7 +166,7 @@ func (s *Session) Finish(ctx context.Context, p Progress) error {
 }
 
 // Close ends calls under way and removes the process's keys; the last member
-// out also removes the record of a run that did not call Finish. If etcd is
+// out also removes the record of a run that held no state. If etcd is
 // out of reach, Close logs that, leaves the lease to run out, and returns nil
 // all the same. It is idempotent.
 func (s *Session) Close() error {

@@ -145,6 +145,8 @@ func (c *Conn) takeFrame() error {
 	c.data, c.padded, c.last = length, flags.Has(http2.FlagDataPadded), flags.Has(http2.FlagDataEndStream)
 	if c.padded && length == 0 {
 		return errors.New("a padded frame is empty")
+	} else if !c.padded && length > 0 {
+		c.idleFrames = 0
 	}
 	return nil
 }
@@ -153,6 +155,8 @@ func (c *Conn) takePadLength() error {
 	c.skip, c.buffered, c.padded = int(c.buffered[0]), c.buffered[1:], false
 	if c.data -= 1 + c.skip; c.data < 0 {
 		return errors.New("a frame's padding is longer than the frame")
+	} else if c.data > 0 {
+		c.idleFrames = 0
 	}
 	c.Release(1 + c.skip)
 	return nil
@@ -180,7 +184,6 @@ func (c *Conn) takeControl(raw []byte) error {
 
 // takeHead takes the front of a gRPC message until the chunk's header is whole.
 func (c *Conn) takeHead(place transport.Placer) error {
-	c.idleFrames = 0
 	want, size := chunk.Prefix, 0
 	if len(c.front) >= chunk.Prefix {
 		size = int(binary.BigEndian.Uint32(c.front[1:]))

@@ -117,7 +117,7 @@ func TestSidecar(t *testing.T) {
 	j := n.install("side", append(values, trainer(steps, slow))...)
 	at := j.trains(3, progress{})
 	j.world(3, 0)
-	j.awaitStatus("ranks 0-2: driven through shared memory")
+	j.awaitStatus(`rank 0 .*, rank 1 .* and rank 2 .*: driven through shared memory`)
 
 	n.step("kill a program")
 	j.crash(j.pod(1), "program")

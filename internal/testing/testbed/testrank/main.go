@@ -4,6 +4,7 @@
 // each outcome. It takes commands from its arguments and then from standard
 // input, one a line:
 //
+//	codec              register a gRPC codec named "proto" that refuses every message
 //	join               join the job that the RANKMESH_* variables describe
 //	allreduce BYTES    reduce once, and check the sum
 //	loop BYTES         reduce for ever, reforming after failures; report the first sum in each world
@@ -25,6 +26,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"google.golang.org/grpc/encoding"
 
 	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/internal/settings"
@@ -67,6 +70,9 @@ func main() {
 
 func (r *rank) obey(ctx context.Context, verb, arg string) (outcome string, err error) {
 	switch verb {
+	case "codec":
+		encoding.RegisterCodec(ownCodec{})
+		return testbed.Done, nil
 	case "join":
 		r.world, err = client.Join(ctx, client.Config{})
 		return testbed.Formed, err
@@ -171,3 +177,10 @@ func compute(duration string) error {
 	threads.Wait()
 	return nil
 }
+
+// An ownCodec knows only its program's messages, as one for generated code may.
+type ownCodec struct{}
+
+func (ownCodec) Name() string                { return "proto" }
+func (ownCodec) Marshal(any) ([]byte, error) { return nil, errors.ErrUnsupported }
+func (ownCodec) Unmarshal([]byte, any) error { return errors.ErrUnsupported }

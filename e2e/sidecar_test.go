@@ -145,3 +145,19 @@ func TestAReceiveFromAnySourceSeesACrashAfterAGoodbye(t *testing.T) {
 		})
 	}
 }
+
+func TestTrainersOutliveAllTheirSidecars(t *testing.T) {
+	p := newBed(t).pods(testbed.Job{Name: "kept", Size: 3, Env: []string{quickFailure}}, "train")
+	p.expect(testbed.Applied, p.drivers...)
+	for _, sidecar := range p.sidecars {
+		sidecar.Kill()
+	}
+	for i := range p.sidecars {
+		p.serve(i)
+	}
+	p.await(p.drivers[0], "the state that its programs kept")
+	p.drivers[0].Tell("finish")
+	for _, driver := range p.drivers {
+		p.ends(driver, 0) // each checks its weights at every step
+	}
+}

@@ -83,6 +83,7 @@ func (w *world) Reform(ctx context.Context, p membership.Progress) error {
 }
 
 func (w *world) Verdict() membership.Verdict { return backendOf(w.comm).Verdict() }
+func (w *world) Epoch() int64                { return w.comm.Epoch() }
 func (w *world) Rank() int                   { return w.comm.Rank() }
 func (w *world) Failed() bool                { return backendOf(w.comm).Err() != nil }
 func (w *world) Abort(reason string)         { backendOf(w.comm).Abort(client.ErrAborted, reason) }

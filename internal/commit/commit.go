@@ -77,6 +77,10 @@ type Machine struct {
 	suspect bool
 	// drifted says that the state was dropped for being wrong, but its count of steps holds.
 	drifted bool
+	// stale says that the state dates from before the loss of the served rank.
+	stale bool
+	// computedIn is the epoch of the last step that was computed on this state, or 0.
+	computedIn int64
 }
 
 // An epoch is what a rank knows of the current one.
@@ -99,7 +103,7 @@ func New(w World, c Config) *Machine { return &Machine{world: w, Config: c} }
 
 // Progress returns what the rank has applied and holds.
 func (m *Machine) Progress() membership.Progress {
-	return membership.Progress{HasState: m.hasState, Applied: m.applied, Held: m.held != nil, Finishing: m.claim() == finishing}
+	return membership.Progress{HasState: m.counts(), Applied: m.applied, Held: m.held != nil && !m.stale, Finishing: m.claim() == finishing}
 }
 
 // Shards returns the shards that the program holds, and the holders of each
@@ -148,7 +152,7 @@ func (m *Machine) Step(ctx context.Context, compute, apply func() error) error {
 				return false, err
 			}
 		}
-		m.held = apply
+		m.held, m.computedIn = apply, m.world.Epoch()
 		own := m.world.Ballot(m.applied + 1)
 		own.Verify = m.verifiesAfter(m.applied + 1)
 		all, err := m.vote(ctx, own)
@@ -330,7 +334,7 @@ func (m *Machine) prepare(ctx context.Context) (moved bool, err error) {
 // the held step.
 func (m *Machine) reform(ctx context.Context) (bool, error) {
 	m.epoch.audited, m.epoch.othersStay = false, false
-	if m.hasState && m.Layout.Shards > 0 {
+	if m.counts() && m.Layout.Shards > 0 {
 		shards := m.shards // the epoch may have failed while they moved
 		if m.held != nil {
 			shards, _ = m.Shards() // those that are set aside do not outlast the step
@@ -339,10 +343,14 @@ func (m *Machine) reform(ctx context.Context) (bool, error) {
 	}
 	err := m.world.Reform(ctx, m.Progress())
 	if errors.Is(err, fault.ErrEvicted) {
-		m.dropState()
+		if _, lost := errors.AsType[fault.SessionLostError](err); lost && m.hasState && !m.suspect && m.outvoted == nil {
+			m.stale = true
+		} else {
+			m.dropState()
+		}
 		err = m.world.Reform(ctx, m.Progress())
 	}
-	if errors.Is(err, membership.ErrFinished) && m.held != nil {
+	if errors.Is(err, membership.ErrFinished) && m.Progress().Held {
 		// A rank that saw the last vote succeed has finished, and its count
 		// is the verdict.
 		if err = m.world.Finish(ctx, membership.Progress{HasState: true, Applied: m.applied + 1}); err == nil {
@@ -353,6 +361,9 @@ func (m *Machine) reform(ctx context.Context) (bool, error) {
 		return false, err
 	}
 	m.phase, m.epoch = unsynced, epoch{}
+	if m.stale {
+		return false, nil
+	}
 	v := m.world.Verdict()
 	if v.HasState && m.held != nil && v.Applied == m.applied+1 {
 		return true, m.apply()
@@ -383,6 +394,6 @@ func (m *Machine) apply() error {
 
 // dropState makes the rank one that needs a copy.
 func (m *Machine) dropState() {
-	m.hasState, m.held, m.suspect, m.drifted = false, nil, false, false
+	m.hasState, m.held, m.suspect, m.drifted, m.stale, m.computedIn = false, nil, false, false, false, 0
 	m.keepShards(func(int) bool { return false })
 }

@@ -13,7 +13,7 @@ import (
 // sync gives every rank its part of the job's state, and reports whether that
 // had to come from a checkpoint.
 func (m *Machine) sync(ctx context.Context) (restored bool, err error) {
-	own := Offer{Applied: m.applied, Checkpoint: NoCheckpoint, HasState: m.hasState, Used: m.used || m.spoiled, Reports: true}
+	own := Offer{Applied: m.applied, Checkpoint: NoCheckpoint, HasState: m.counts(), Used: m.used || m.spoiled, Reports: true}
 	if m.world.Verdict().Holders == 0 && m.Layout.Shards == 0 {
 		if own.Checkpoint, err = m.world.Newest(); err != nil {
 			return false, fatalError{err}
@@ -65,6 +65,9 @@ func holdersAgree(offers []Offer) error {
 
 // syncByBroadcast is sync in the first protocol.
 func (m *Machine) syncByBroadcast(ctx context.Context) (restored bool, err error) {
+	if m.stale {
+		m.dropState()
+	}
 	offers := m.epoch.offers
 	m.epoch.novices = slices.ContainsFunc(offers, func(o Offer) bool { return !o.HasState })
 	if m.Layout.Shards > 0 {
@@ -99,7 +102,7 @@ func (m *Machine) syncByBroadcast(ctx context.Context) (restored bool, err error
 // syncByReports is sync in the second protocol.
 func (m *Machine) syncByReports(ctx context.Context) (restored bool, err error) {
 	m.epoch.leaving = m.outvoted != nil || m.world.Verdict().Surplus
-	reports, err := m.share(ctx, TopicState)
+	reports, err := m.shareFirst(ctx)
 	if err != nil {
 		return false, err
 	}
@@ -136,7 +139,7 @@ func (m *Machine) syncByReports(ctx context.Context) (restored bool, err error) 
 // claim is what the rank says follows the last step. One that has yet to copy
 // the state does not know which step that is, and one that is outvoted has no say.
 func (m *Machine) claim() string {
-	if !m.hasState || m.outvoted != nil {
+	if !m.counts() || m.outvoted != nil {
 		return ""
 	}
 	return m.intent
@@ -169,11 +172,16 @@ func (l Layout) holders(reports []Report) [][]int {
 }
 
 func (m *Machine) report() Report {
-	return Report{
+	r := Report{
 		Layout: m.Layout, Intent: m.claim(), Veteran: m.veteran, Leaving: m.epoch.leaving, Disputed: m.disputed, Unverified: m.unverified,
-		HasState: m.hasState, Applied: m.applied, Origin: m.origin, Shards: m.shards, Used: m.used, Spoiled: m.spoiled,
+		HasState: m.counts(), Applied: m.applied, Origin: m.origin, Shards: m.shards, Used: m.used, Spoiled: m.spoiled,
 		Unsaved: m.epoch.unsaved, Error: m.epoch.failure, Stored: m.world.Stored(),
+		ComputedIn: m.computedIn,
 	}
+	if m.stale {
+		r.Stale, r.Held, r.Shards = true, m.held != nil, nil
+	}
+	return r
 }
 
 func (m *Machine) share(ctx context.Context, t Topic) ([]Report, error) {
@@ -188,7 +196,7 @@ func (m *Machine) shareReport(ctx context.Context, t Topic, own Report) ([]Repor
 		return nil, err
 	}
 	first := slices.IndexFunc(reports, func(r Report) bool { return r.HasState })
-	if first < 0 {
+	if first < 0 || m.stale {
 		return reports, nil
 	}
 	m.origin = reports[first].Origin

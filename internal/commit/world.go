@@ -23,6 +23,7 @@ type Peers interface {
 	// Reform moves to the next epoch.
 	Reform(ctx context.Context, p membership.Progress) error
 	Verdict() membership.Verdict
+	Epoch() int64
 	Rank() int
 	// Failed reports whether the epoch is known to have failed.
 	Failed() bool
@@ -156,6 +157,10 @@ type Report struct {
 	Applied  int64  `json:",omitempty"`
 	Origin   Origin `json:",omitzero"`
 	Shards   []int  `json:",omitempty"`
+	// Stale says that it has a state which does not count yet, and Held that it
+	// holds the next step too. ComputedIn is the epoch of its last compute.
+	Stale, Held bool  `json:",omitempty"`
+	ComputedIn  int64 `json:",omitempty"`
 	// Used says that the state has been past step 0, and Spoiled that it is half
 	// loaded. Either way, a job cannot begin from it.
 	Used, Spoiled bool `json:",omitempty"`

@@ -377,6 +377,7 @@ func (p *proc) Audit(bool)                               { p.auditing = true }
 func (p *proc) Ruling() (commit.Ruling, error)           { return p.ruling, p.why }
 func (p *proc) Warn(message string, cause error)         { p.logf("%s: %v", message, cause) }
 func (p *proc) Verdict() membership.Verdict              { return p.epoch.Verdict }
+func (p *proc) Epoch() int64                             { return p.epoch.Number }
 func (p *proc) Rank() int                                { return p.epoch.Rank }
 func (p *proc) Failed() bool                             { return p.mesh.failure != nil && p.Intn(2) == 0 }
 func (p *proc) Abort(string)                             { p.endEpoch(fault.ErrAborted) }

@@ -2,6 +2,7 @@
 package dialtest
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -109,6 +110,8 @@ type relay struct {
 	mu     sync.Mutex
 	conns  []net.Conn
 	silent map[net.Conn]bool
+	// lastRequest, if set, is part of the request from which on answers are dropped.
+	lastRequest []byte
 }
 
 func newRelay(t *testing.T, to string) *relay { return newRelayOn(t, "tcp", "127.0.0.1:0", to) }
@@ -155,6 +158,11 @@ func (r *relay) pass(from, to net.Conn) {
 		if silent() {
 			return len(p), nil
 		}
+		r.mu.Lock()
+		if r.lastRequest != nil && bytes.Contains(p, r.lastRequest) {
+			r.silent[to], r.lastRequest = true, nil
+		}
+		r.mu.Unlock()
 		return to.Write(p)
 	}), from)
 	if !silent() {
@@ -169,6 +177,12 @@ func (r *relay) silence() {
 	for _, c := range r.conns {
 		r.silent[c] = true
 	}
+}
+
+func (r *relay) dropAnswersAfter(request string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.lastRequest = []byte(request)
 }
 
 // cut closes the present connections.

@@ -8,7 +8,6 @@ import (
 	"google.golang.org/grpc/encoding"
 
 	"github.com/rankmesh/rankmesh/client"
-	"github.com/rankmesh/rankmesh/internal/testing/servicetest"
 )
 
 // An ownCodec knows only its program's messages, as one for generated code may.
@@ -24,7 +23,7 @@ func TestAProgramMayRegisterItsOwnCodecAsProto(t *testing.T) {
 	stock := encoding.GetCodecV2("proto")
 	encoding.RegisterCodec(ownCodec{})
 	t.Cleanup(func() { encoding.RegisterCodecV2(stock) })
-	driveAll(servicetest.Start(t, 2, 2), 2, func(ctx context.Context, c *client.Comm) error {
+	joinedAndDialled(t, func(ctx context.Context, c *client.Comm) error {
 		return errors.Join(count(ctx, c, 2), client.Bcast(ctx, c, make([]byte, 1<<20), 1))
 	})
 }

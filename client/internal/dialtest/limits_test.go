@@ -59,6 +59,17 @@ func (b backlog) check() error {
 	return nil
 }
 
+func TestALateRankGetsTheSumsOfThousandsOfCalls(t *testing.T) {
+	joinedAndDialled(t, func(ctx context.Context, c *client.Comm) error {
+		if c.Rank() == 0 {
+			b := startBacklog(ctx, c, 6000, 1)
+			return errors.Join(client.Send(ctx, c, []byte{1}, 1, 0), b.check())
+		}
+		_, err := client.Recv(ctx, c, []byte{0}, 0, 0)
+		return errors.Join(err, startBacklog(ctx, c, 6000, 1).check())
+	})
+}
+
 // Rank 1 is late: it starts once rank 0, whose calls are all waiting, has got a
 // large message and a large call on another communicator past them.
 func TestCallsPastTheLimitsWaitTheirTurn(t *testing.T) {

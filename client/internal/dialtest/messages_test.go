@@ -66,3 +66,19 @@ func TestPendingMessagesTakeNoGoroutines(t *testing.T) {
 		return err
 	})
 }
+
+// The first message is larger than what a rank takes in unasked.
+func TestALargeMessageMayBeReceivedAfterTheNext(t *testing.T) {
+	data := bytes.Repeat([]byte("0123456789abcde"), 72<<20/15)
+	joinedAndDialled(t, func(ctx context.Context, c *client.Comm) error {
+		if c.Rank() == 0 {
+			return client.WaitAll(client.ISend(ctx, c, data, 1, 0), client.ISend(ctx, c, []byte{1}, 1, 1))
+		}
+		got := make([]byte, len(data))
+		_, err := client.Recv(ctx, c, []byte{0}, 0, 1)
+		if _, recvErr := client.Recv(ctx, c, got, 0, 0); recvErr != nil || !bytes.Equal(got, data) {
+			return errors.Join(errors.New("the message did not come whole"), recvErr)
+		}
+		return err
+	})
+}

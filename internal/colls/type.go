@@ -82,11 +82,13 @@ func ParseType(name string) (Type, error) {
 	if full, ok := typeAliases[key]; ok {
 		key = full
 	}
-	var known []string
 	for _, t := range basicTypes {
 		if t.name == key {
 			return t, nil
 		}
+	}
+	var known []string
+	for _, t := range basicTypes {
 		if t != namedUint16Type {
 			known = append(known, t.name)
 		}

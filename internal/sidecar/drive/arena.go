@@ -39,10 +39,9 @@ func newArena(end uint64) *arena {
 	return &arena{free: []block{{arenaStart, end - arenaStart}}, end: end, peak: arenaStart}
 }
 
-// allot returns no block for data that is small enough to travel with its
-// message, or if no free block is large enough.
+// allot returns no block for no data, or if no free block is large enough.
 func (a *arena) allot(size uint64) block {
-	if size <= InlineBytes || size > a.end {
+	if size == 0 || size > a.end {
 		return block{}
 	}
 	size = roundUp(size, blockAlignment)

@@ -7,12 +7,10 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/rankmesh/rankmesh/internal/rawsock"
 	"github.com/rankmesh/rankmesh/internal/sharedmem"
 )
 
@@ -295,37 +293,5 @@ func isClosed(c <-chan struct{}) bool {
 		return true
 	default:
 		return false
-	}
-}
-
-const (
-	// pollFor covers a small call between hosts. A longer wait dwarfs the cost
-	// of the doorbell.
-	pollFor = 100 * time.Microsecond
-	maxRest = 256
-)
-
-// A poller skips more and more polls while they find nothing in time, as when
-// calls are far apart or other processes hold on to the core.
-type poller struct{ rest, resting int }
-
-// poll reports whether something has come. It gives up the core between looks,
-// since the process that it waits for may need it.
-func (b *poller) poll(r *ring) bool {
-	if b.resting > 0 {
-		b.resting--
-		return false
-	}
-	for start := time.Now(); ; {
-		rawsock.Yield()
-		switch {
-		case time.Since(start) > pollFor:
-			b.rest = min(2*b.rest+1, maxRest)
-			b.resting = b.rest / 2
-			return !r.empty()
-		case !r.empty():
-			b.rest /= 2
-			return true
-		}
 	}
 }

@@ -44,7 +44,9 @@ func (c *Call) Done() <-chan struct{} { return c.done }
 
 func (c *Call) release() {
 	if c.users.Add(-1) == 0 {
-		c.unwatch()
+		if c.unwatch != nil {
+			c.unwatch()
+		}
 		close(c.done)
 	}
 }
@@ -64,7 +66,8 @@ func (s *Session) Do(ctx context.Context, c *Call) error {
 	if s.submit(ctx, c) {
 		if s.write(s.next()); s.more() {
 			go s.drain()
-		} else if s.pipe != nil && max(send, recv) <= maxPolledBytes {
+		} else if s.pipe != nil {
+			s.pipe.SetCallBytes(max(send, recv))
 			s.pipe.Await(c.done)
 		}
 	}
@@ -100,7 +103,9 @@ func (s *Session) enqueue(ctx context.Context, c *Call) {
 	c.ctx, c.done = ctx, make(chan struct{})
 	c.Request.Id, s.calls[s.lastID] = s.lastID, c
 	c.users.Store(2)
-	c.unwatch = context.AfterFunc(ctx, func() { s.cancel(c) })
+	if ctx.Done() != nil {
+		c.unwatch = context.AfterFunc(ctx, func() { s.cancel(c) })
+	}
 	if s.window.add(c) {
 		s.sendQueue = append(s.sendQueue, c)
 	}
@@ -176,7 +181,11 @@ func (s *Session) next() *Call {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := s.sendQueue[0]
-	s.sendQueue[0], s.sendQueue = nil, s.sendQueue[1:]
+	if s.sendQueue[0] = nil; len(s.sendQueue) == 1 {
+		s.sendQueue = s.sendQueue[:0] // the next call needs no new array
+	} else {
+		s.sendQueue = s.sendQueue[1:]
+	}
 	return c
 }
 

@@ -40,8 +40,10 @@ type Session struct {
 	// The call whose data is arriving, and how much is due. Only take uses them.
 	download *Call
 	due      uint64
+	response pb.DriveResponse // the latest from the pipe
 
 	wanted, failed, evicted, closing atomic.Bool
+	heartbeatDue                     atomic.Bool // the writer was busy, and is to send it
 
 	loggedEpoch int64 // see logFailure
 
@@ -146,7 +148,7 @@ func (s *Session) heartbeat(timeout time.Duration) {
 			return
 		case <-ticker.C:
 			s.mu.Lock()
-			if !s.writing {
+			if s.heartbeatDue.Store(s.writing); !s.writing {
 				s.post(new(pb.DriveRequest))
 			}
 			if s.stalled++; len(s.window.blocked) == 0 {

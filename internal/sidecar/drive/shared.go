@@ -12,13 +12,9 @@ import (
 
 // These are the driver's part in a session that has shared memory.
 
-const (
-	// copyBytes is copied between heartbeats, and between looks at whether the
-	// call has been given up.
-	copyBytes = 4 << 20
-	// maxPolledBytes is the largest call that may end within pollFor.
-	maxPolledBytes = 512 << 10
-)
+// copyBytes is copied between looks at whether the call has been given up, or a
+// heartbeat is due.
+const copyBytes = 256 << 10
 
 // share moves the session to shared memory, if the rank has accepted the offer.
 func (s *Session) share(o *offer) error {
@@ -41,7 +37,7 @@ func (s *Session) share(o *offer) error {
 type pipeHandler Session
 
 func (h *pipeHandler) Handle(message []byte) (func(), error) {
-	in := Incoming[*pb.DriveResponse]{Message: new(pb.DriveResponse)}
+	in := Incoming[*pb.DriveResponse]{Message: &h.response}
 	if err := proto.Unmarshal(message, in.Message); err != nil {
 		return nil, err
 	}
@@ -73,7 +69,8 @@ func (s *Session) trim() {
 // was copied. Data that finds no place travels in messages.
 func (s *Session) stage(c *Call) (whole bool) {
 	send, recv := Sizes(c.Request)
-	if max(send, recv) <= InlineBytes || !s.pipe.acquire() {
+	// Small data travels with its message, so that many calls in flight take no page each.
+	if max(send, recv) <= InlineBytes && !c.Request.GetBlocking() || !s.pipe.acquire() {
 		return true
 	}
 	defer s.pipe.release()
@@ -92,7 +89,7 @@ func (s *Session) stage(c *Call) (whole bool) {
 		if to = to[n:]; len(to) == 0 {
 			return true
 		}
-		if c.ctx.Err() != nil || s.out.SendMsg(new(pb.DriveRequest)) != nil {
+		if c.ctx.Err() != nil || s.heartbeatDue.Swap(false) && s.out.SendMsg(new(pb.DriveRequest)) != nil {
 			c.Request.SendOffset, c.Request.ReceiveOffset = 0, 0
 			return false
 		}

@@ -90,7 +90,8 @@ func TestBuffersOutsideTheArenaAreRefused(t *testing.T) {
 			if c.Request.ReceiveOffset = offset; send {
 				c.Request.SendOffset, c.Request.ReceiveOffset = offset, 0
 			}
-			if err := s.Do(j.Ctx, c); !errors.Is(err, fault.ErrInvalidArgument) || !strings.Contains(err.Error(), "has no buffer") {
+			s.Start(j.Ctx, c) // Do would choose the offsets
+			if err := c.Wait(); !errors.Is(err, fault.ErrInvalidArgument) || !strings.Contains(err.Error(), "has no buffer") {
 				t.Errorf("offset %d: got %v", offset, err)
 			}
 		}

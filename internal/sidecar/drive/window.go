@@ -18,6 +18,8 @@ type window struct {
 	limit, total load
 	queues       map[queueID]*queue
 	blocked      []*queue // those with waiting calls
+	// last stays in queues while it is empty, since the next call is likely to want it.
+	last *queue
 }
 
 type load struct{ calls, bytes uint64 }
@@ -126,8 +128,11 @@ func (w *window) remove(c *Call, ready []*Call) []*Call {
 		}
 		return len(q.waiting) == 0
 	})
-	if t.queue.inFlight.calls == 0 && len(t.queue.waiting) == 0 {
-		delete(w.queues, t.queue.id)
+	if q := w.last; q != nil && q != t.queue && q.inFlight.calls == 0 && len(q.waiting) == 0 {
+		delete(w.queues, q.id)
+	}
+	if w.last = t.queue; len(w.last.waiting) == 0 {
+		w.last.aborted = false
 	}
 	return ready
 }

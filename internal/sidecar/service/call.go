@@ -114,6 +114,9 @@ func (n *session) launch(c *call) (work func()) {
 		return nil
 	}
 	c.inline = c.request.GetBlocking() && n.pipe != nil && n.pipe.Idle()
+	if c.inline {
+		n.pipe.SetCallBytes(uint64(max(len(c.send), len(c.recv))))
+	}
 	wait := n.begin(c)
 	c.request = nil // its lists may be long
 	if started, ok := c.started.(backend.Notifier); ok {

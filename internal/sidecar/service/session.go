@@ -39,7 +39,8 @@ type session struct {
 
 	answers serial.Queue // of calls that ran in the background
 	sending sync.Mutex
-	upload  *call // the call whose data is arriving; only take uses it
+	upload  *call           // the call whose data is arriving; only take uses it
+	request pb.DriveRequest // the latest from the pipe
 
 	mu         sync.Mutex
 	attached   bool

@@ -27,7 +27,10 @@ func (n *session) share() (release func()) {
 
 // Handle implements [drive.Handler].
 func (n *session) Handle(message []byte) (work func(), err error) {
-	in := drive.Incoming[*pb.DriveRequest]{Message: new(pb.DriveRequest)}
+	in := drive.Incoming[*pb.DriveRequest]{Message: &n.request}
+	if n.upload != nil { // that call still needs its request
+		in.Message = new(pb.DriveRequest)
+	}
 	if err := proto.Unmarshal(message, in.Message); err != nil {
 		return nil, err
 	}

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/rankmesh/rankmesh/internal/cpuquota"
 	"github.com/rankmesh/rankmesh/internal/rawsock"
 )
 
@@ -185,7 +186,7 @@ func (c *Channel) poll(g goal, misses int) bool {
 // spin also reports whether polling was worth its while.
 func (c *Channel) spin(g goal, start time.Duration, misses int) (reached, paid bool) {
 	limit := pollFor
-	if underQuota() {
+	if cpuquota.Limited() {
 		limit = quotaPollFor
 	}
 	for last, missed := start, 1; missed <= misses; missed++ {

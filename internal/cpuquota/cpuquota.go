@@ -1,4 +1,5 @@
-package transport
+// Package cpuquota tells whether polling would use up a limit on CPU time.
+package cpuquota
 
 import (
 	"os"
@@ -10,8 +11,8 @@ import (
 	"github.com/prometheus/procfs"
 )
 
-// underQuota reports whether the process has a CPU limit.
-var underQuota = sync.OnceValue(func() bool {
+// Limited reports whether the process has a CPU limit.
+var Limited = sync.OnceValue(func() bool {
 	self, err := procfs.Self()
 	if err != nil {
 		return false // there are no cgroups here

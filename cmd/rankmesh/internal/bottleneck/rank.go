@@ -103,8 +103,8 @@ func excessComputing(all []*series, window time.Duration, size int) []float64 {
 		if fewest > 0 && s.total.worldCalls > 1.1*fewest+2 { // more than the window's edges explain
 			scale = fewest / s.total.worldCalls
 		}
-		for i := range time.Duration(parts) {
-			computing[s.rank][i] = scale * s.between(window*(i+1)/parts, window*i/parts).computing
+		for i := range parts {
+			computing[s.rank][i] = scale * s.between(time.Duration(i+1)*window/parts, time.Duration(i)*window/parts).computing
 		}
 	}
 	var usual [parts]float64

@@ -27,8 +27,8 @@ func event(kind, name string, begin, elapsed time.Duration) *pb.EventView {
 // leave after 50 ms, by a clock that is ahead by skew.
 func rankAt(collective string, late, skew time.Duration) Rank {
 	r := &pb.GetRecordResponse{Name: "r"}
-	for i := range time.Duration(10) {
-		e := event("collective", collective, skew+i*100*ms+late, 50*ms-late)
+	for i := range 10 {
+		e := event("collective", collective, skew+time.Duration(i)*100*ms+late, 50*ms-late)
 		e.Sequence, e.Bytes = uint64(i+1), 8
 		r.Events = append(r.Events, e)
 	}

@@ -60,12 +60,13 @@ type Executor struct {
 	cutter     chunk.Cutter
 	pacer      pacer
 
-	task    *plan.Task
-	header  chunk.Header
-	placing bool // ports may write the blocks themselves
-	slots   []slot
-	copies  []receipt // of sends that no slot waits for
-	memory  scratch
+	task     *plan.Task
+	header   chunk.Header
+	placing  bool // ports may write the blocks themselves
+	uncached bool // copies into blocks bypass the cache
+	slots    []slot
+	copies   []receipt // of sends that no slot waits for
+	memory   scratch
 
 	blocks   [][]byte
 	arrivals []arrival
@@ -107,7 +108,7 @@ func (e *Executor) Run(ctx context.Context, t *plan.Task, h chunk.Header) (err e
 			err = fmt.Errorf("the operator panicked: %v", v)
 		}
 	}()
-	e.task, e.header, e.placing = t, h, worthPlacing(t)
+	e.task, e.header, e.placing, e.uncached = t, h, worthPlacing(t), worthBypassingCache(t)
 	e.cutter.Size = t.Plan.ChunkBytes(e.chunkBytes)
 	e.openSlots()
 	if err := e.takeTurns(ctx); err != nil {
@@ -269,8 +270,6 @@ func (e *Executor) copyBlock(sl *slot, to plan.Block, src []byte) error {
 	if err := e.fit(sl, to, -1, uint64(len(src))); err != nil {
 		return err
 	}
-	if dst := e.bytes(sl, to); len(dst) > 0 && &dst[0] != &src[0] {
-		copy(dst, src)
-	}
+	e.copy(e.bytes(sl, to), src)
 	return nil
 }

@@ -144,7 +144,7 @@ func (e *Executor) store(sl *slot, a *arrival, p []byte) {
 			a.next++
 		}
 		if a.With == nil {
-			n := copy(a.dst, p)
+			n := e.copy(a.dst, p)
 			a.dst, p = a.dst[n:], p[n:]
 		} else {
 			p = p[e.combine(a, p):]

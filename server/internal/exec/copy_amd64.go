@@ -1,0 +1,6 @@
+package exec
+
+// storeLines copies to one or more whole cache lines, with non-temporal stores.
+//
+//go:noescape
+func storeLines(dst, src []byte)

@@ -4,7 +4,6 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"math/rand/v2"
 	"os"
 	"slices"
@@ -84,12 +83,12 @@ func TestFashionMNIST(t *testing.T) {
 	}
 	s := newSite(t)
 	var accuracies []float64
-	for _, bf16 := range []bool{false, true} {
-		result := s.result(s.start(testbed.Job{Name: fmt.Sprint("bf16-", bf16), Size: 4}, "--data", dir, fmt.Sprint("--bf16=", bf16))...)
-		t.Logf("bf16=%v: %s", bf16, result)
+	for i, mode := range [][]string{{}, {"--bf16"}, {"--int8"}, {"--int8", "--local-steps", "50"}} {
+		result := s.result(s.start(testbed.Job{Name: fmt.Sprint("mode-", i), Size: 4}, append(mode, "--data", dir)...)...)
+		t.Logf("%v: %s", mode, result)
 		accuracies = append(accuracies, accuracyOf(result))
 	}
-	if slices.Min(accuracies) < 0.87 || math.Abs(accuracies[0]-accuracies[1]) > 0.005 {
-		t.Error("want 87% or better from both, within half a point")
+	if slices.Min(accuracies) < 0.87 || slices.Max(accuracies)-slices.Min(accuracies) > 0.005 {
+		t.Error("want 87% or better from all, within half a point")
 	}
 }

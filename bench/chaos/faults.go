@@ -51,8 +51,9 @@ func (s *storm) faults() []fault {
 			return nil
 		})
 	}
-	// A rank that is evicted on its way to Finish finds the job at a later step.
-	const outvoted = "calls Finish, but|no longer at step"
+	// An epoch that already compares its calls names Finish by its collective. A rank
+	// that is evicted on its way to Finish finds the job at a later step.
+	const outvoted = `calls Finish, but|"elastic finish".*, but|no longer at step`
 	return []fault{
 		{"newcomer", 40, free, func(_ context.Context, slot int) error { _, err := s.start(slot); return err }},
 		{"newcomer with fewer steps", 3, free, odd("steps", outvoted)},

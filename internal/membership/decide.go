@@ -289,7 +289,7 @@ func (v view) continueRun(d *decision, c census) {
 	}
 	kept, fit, spares, surplus := trim(kept, fit, l.size(len(kept)+len(fit)))
 	d.next = v.nextRecord(kept, fit)
-	d.next.LeftOut, d.next.Surplus, d.next.Evicted, d.next.LinkFailures = append(idle, spares...), surplus, evicted, failures
+	d.next.LeftOut, d.next.Surplus, d.next.Evicted, d.next.LinkFailures = slices.Concat(idle, spares), surplus, evicted, failures
 }
 
 // invite asks the members to reform, unless they are all at work and the next

@@ -72,6 +72,10 @@ linters:
       - path: (^|/)internal/
         linters: [revive]
         text: "^exported:"
+      # These test the deprecated forms.
+      - path: deprecated_test\.go$
+        linters: [staticcheck]
+        text: "^SA1019:"
 
 formatters:
   enable: [gofmt, goimports]

@@ -24,15 +24,25 @@ type pods struct {
 	sidecars, drivers []*testbed.Process
 }
 
-// pods starts them, and gives each driver a script to follow once it has joined.
-func (b bed) pods(job testbed.Job, script ...string) *pods {
+// served starts the served ranks alone.
+func (b bed) served(job testbed.Job) *pods {
 	b.Helper()
 	dir, err := os.MkdirTemp("", "pods") // the path of TempDir can be too long for a socket
 	b.must(err)
 	b.Cleanup(func() { _ = os.RemoveAll(dir) })
 	p := &pods{bed: b, cluster: b.cluster(0), job: job, dir: dir}
 	for i := range job.Size {
-		p.sidecars, p.drivers = append(p.sidecars, p.serve(i)), append(p.drivers, p.drive(i, script...))
+		p.sidecars = append(p.sidecars, p.serve(i))
+	}
+	return p
+}
+
+// pods also starts the drivers, and gives each a script to follow once it has joined.
+func (b bed) pods(job testbed.Job, script ...string) *pods {
+	b.Helper()
+	p := b.served(job)
+	for i := range job.Size {
+		p.drivers = append(p.drivers, p.drive(i, script...))
 	}
 	b.expect(testbed.Formed, p.drivers...)
 	return p
@@ -147,17 +157,20 @@ func TestAReceiveFromAnySourceSeesACrashAfterAGoodbye(t *testing.T) {
 }
 
 func TestTrainersOutliveAllTheirSidecars(t *testing.T) {
-	p := newBed(t).pods(testbed.Job{Name: "kept", Size: 3, Env: []string{quickFailure}}, "train")
-	p.expect(testbed.Applied, p.drivers...)
+	p := newBed(t).served(testbed.Job{Name: "kept", Size: 3, Env: []string{quickFailure}})
+	for i := range p.sidecars {
+		p.drivers = append(p.drivers, p.start([]string{"RANKMESH_TARGET=" + p.socket(i)}, programs.Path(example), "--steps", "250", "--delay", "10ms"))
+	}
+	p.await(p.drivers[0], `step=[1-9]`)
 	for _, sidecar := range p.sidecars {
 		sidecar.Kill()
 	}
 	for i := range p.sidecars {
 		p.serve(i)
 	}
-	p.await(p.drivers[0], "the state that its programs kept")
-	p.drivers[0].Tell("finish")
+	model := p.await(p.drivers[0], `model=[0-9a-f]{64}`)[0]
 	for _, driver := range p.drivers {
-		p.ends(driver, 0) // each checks its weights at every step
+		p.ends(driver, 0, model)
 	}
+	p.mentions(p.drivers[0].Output(), "the state that its programs kept")
 }

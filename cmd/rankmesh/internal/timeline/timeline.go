@@ -111,8 +111,16 @@ func (p *process) convert(record *pb.GetRecordResponse) []traceEvent {
 
 	events := slices.Clone(record.GetEvents())
 	slices.SortStableFunc(events, func(a, b *pb.EventView) int { return a.GetBegin().AsTime().Compare(b.GetBegin().AsTime()) })
+	var stepEnd time.Time
 	for _, e := range events {
 		begin, end := bounds(e, p.offset)
+		if e.GetKind() == "step" {
+			// A driver's notes reach its rank with varying delay, so its steps can seem to overlap.
+			if begin.Before(stepEnd) && end.After(stepEnd) {
+				begin = stepEnd
+			}
+			stepEnd = end
+		}
 		name, group, args := describeEvent(e)
 		p.events = append(p.events, traceEvent{
 			Name: name, Category: e.GetKind(), Phase: "X", Time: micros(begin.Sub(p.zero)), Duration: new(micros(end.Sub(begin))),

@@ -61,6 +61,7 @@ func TestWrite(t *testing.T) {
 	first := ranks[0].Record
 	first.Name, first.Rank, first.Events[0].Label, first.Events[0].Peer = odd, new(int32(0)), odd, new(int32(1))
 	first.Events = append(first.Events, event("message", "recv", 0, 30*ms), event("message", "send", 20*ms, 30*ms), event("message", "recv", 30*ms, 0))
+	first.Events = append(first.Events, event("step", "step", 0, 101*ms), event("step", "step", 100*ms, 100*ms)) // on one track
 	var out bytes.Buffer
 	var trace struct{ TraceEvents []traceEvent }
 	if err := Write(&out, ranks); err != nil {
@@ -91,7 +92,7 @@ func TestWrite(t *testing.T) {
 			}
 		}
 	}
-	if !slices.Equal(titles, []string{"rank 0 (" + odd + ")", "r"}) || spans != 23 || len(owners) != 4 {
+	if !slices.Equal(titles, []string{"rank 0 (" + odd + ")", "r"}) || spans != 25 || len(owners) != 5 {
 		t.Errorf("got the processes %q, %d threads and %d spans", titles, len(owners), spans)
 	}
 }

@@ -60,8 +60,8 @@ func Evict(ctx context.Context, cfg Config, name, reason string) error {
 }
 
 // Evict puts a member of this process's epoch out of the job for good, as the
-// function Evict does. It fails with ErrAborted if the next epoch has opened.
-// It does not wait for Join or Reform.
+// function Evict does. It fails with ErrAborted if the next epoch has opened,
+// or does not depend on that member's program. It does not wait for Join or Reform.
 func (s *Session) Evict(ctx context.Context, name, reason string) error {
 	cfg, current := s.agent.cfg, s.agent.current.Load()
 	return cfg.explain(cfg.impose(ctx, s.conn.store, reason, func(state *jobState) (Member, error) {
@@ -72,10 +72,15 @@ func (s *Session) Evict(ctx context.Context, name, reason string) error {
 		if current == nil || r.epochID != current.epochID {
 			return Member{}, fault.New(fault.ErrAborted, "rank %q was not evicted, since the epoch is over", name)
 		}
-		if m, ok := r.member(name); ok {
-			return m, nil
+		m, ok := r.member(name)
+		if !ok {
+			return Member{}, fault.Invalid("epoch %d has no rank named %q", r.Number, name)
 		}
-		return Member{}, fault.Invalid("epoch %d has no rank named %q", r.Number, name)
+		// A slow etcd can hold up a healthy member's report. Reform drops one that stays without a lease.
+		if state.entries[name].reports(r) || state.entries[cfg.Self.Name].reports(r) && state.leases[m.identity()] == 0 {
+			return Member{}, fault.New(fault.ErrAborted, "rank %q was not evicted, since it may only have been waiting for etcd", name)
+		}
+		return m, nil
 	}))
 }
 

@@ -119,6 +119,23 @@ func TestEvictionIsWorthRetryingWhileAHolderHasNoLease(t *testing.T) {
 	j.eventually("the eviction", func() bool { return Evict(j.ctx, j.base, "a", "") == nil })
 }
 
+func TestMemberThatWaitedForEtcdIsNotTimedOut(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, 3, 3, "")
+	j.base.FailureTimeout = 50 * time.Millisecond
+	all := j.start("a", "b", "c")
+	first := all[0].reform()
+	j.waitsFor(`1 are present: "a"`)
+	j.base.Memory.Disconnect("b")
+	second := all[1].reform()
+	j.eventually("the lease's end", func() bool { return len(j.describe().Registered) == 2 })
+	j.expect(all[0].Evict(j.ctx, "b", ""), fault.ErrAborted, "waiting for etcd")
+	j.base.Memory.Reconnect("b")
+	j.waitsFor(`2 are present`)
+	j.expect(all[0].Evict(j.ctx, "b", ""), fault.ErrAborted, "waiting for etcd")
+	j.agree(2, "a b c", first, second, all[2].reform())
+}
+
 func TestEvictionNeedsARankThatHeedsIt(t *testing.T) {
 	t.Parallel()
 	j := newJob(t, 1, 1, "")

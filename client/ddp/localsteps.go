@@ -117,7 +117,7 @@ func (l *LocalSteps[T]) Apply() {
 	l.averaged = false
 	for i, tensor := range l.weights {
 		velocity := cut(l.velocity, l.changes.tensors[i])
-		// The conversions keep some processors from fusing the products and sums.
+		//nolint:unconvert // the conversions keep some processors from fusing the products and sums
 		for j, change := range l.changes.Grad(i) {
 			velocity[j] = T(l.momentum*velocity[j]) + change
 			tensor[j] -= T(l.rate * (T(l.momentum*velocity[j]) + change))

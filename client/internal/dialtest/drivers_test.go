@@ -125,6 +125,20 @@ func TestADriverWaitsUntilItsRankHasNoticedTheLostSession(t *testing.T) {
 	})
 }
 
+func TestDialOutlastsTheLossOfItsSession(t *testing.T) {
+	j := servicetest.New(t, service.Config{Rank: server.Config{Size: 2, FailureTimeout: 2 * time.Second}})
+	relay := newRelay(t, j.Serve())
+	j.Each(2, func(ctx context.Context, i int) error {
+		address := relay.Addr().String()
+		if i == 1 {
+			time.Sleep(300 * time.Millisecond) // until the other waits for this rank
+			relay.cut()
+			address = j.Serve()
+		}
+		return drive(ctx, address, func(ctx context.Context, c *client.Comm) error { return reformTo(ctx, c, 2) })
+	})
+}
+
 func TestADriverThatGivesUpWaitingLeavesTheRankUsable(t *testing.T) {
 	j := servicetest.New(t, service.Config{Rank: server.Config{Size: 2}})
 	ctx, cancel := context.WithTimeout(j.Ctx, 100*time.Millisecond)

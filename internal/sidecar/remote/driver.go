@@ -45,7 +45,11 @@ func Attach(ctx context.Context, config Config) (backend.Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	return attach(ctx, config, session)
+	world, err := attach(ctx, config, session)
+	if errors.Is(err, fault.ErrPeerLost) && !session.Evicted() { // the wait for the other ranks can be long
+		return reattach(ctx, config, drive.MaxWait)
+	}
+	return world, err
 }
 
 func attach(ctx context.Context, config Config, session *drive.Session) (_ backend.Comm, err error) {

@@ -17,9 +17,7 @@ const (
 	redialPause = 100 * time.Millisecond
 )
 
-// redial replaces a lost session. It outlasts a rank that is still shutting
-// down, one that is restarted again meanwhile, and one that has not yet noticed
-// the end of the old session.
+// redial replaces a lost session.
 func (r *comm) redial(ctx context.Context) (backend.Comm, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -29,6 +27,18 @@ func (r *comm) redial(ctx context.Context) (backend.Comm, error) {
 	if config.hadState = config.hadState || r.hasState.Load(); config.hadState {
 		wait = holderWait
 	}
+	world, err := reattach(ctx, config, wait)
+	if err == nil {
+		r.world.Store(nil)
+	} else if r.life.Err() != nil {
+		err = fault.New(fault.ErrClosed, "%s", drive.Failure(err).GetDetail())
+	}
+	return world, err
+}
+
+// reattach outlasts a rank that is still shutting down, one that is restarted
+// again meanwhile, and one that has not yet noticed the end of the old session.
+func reattach(ctx context.Context, config Config, wait time.Duration) (backend.Comm, error) {
 	for seen, warned := time.Now(), time.Now(); ; time.Sleep(redialPause) {
 		var world backend.Comm
 		session, err := config.Endpoint.Open(ctx, config.Logger)
@@ -40,11 +50,10 @@ func (r *comm) redial(ctx context.Context) (backend.Comm, error) {
 		unreachable := busy || errors.Is(err, fault.ErrPeerLost) || errors.Is(err, fault.ErrClosed)
 		switch {
 		case err == nil:
-			r.world.Store(nil)
 			return world, nil
-		case r.life.Err() != nil, unreachable && time.Since(seen) >= wait:
+		case unreachable && time.Since(seen) >= wait:
 			return nil, fault.New(fault.ErrClosed, "%s", drive.Failure(err).GetDetail()) // callers would loop on ErrPeerLost
-		case !unreachable:
+		case !unreachable, ctx.Err() != nil:
 			return nil, err
 		case time.Since(warned) >= drive.MaxWait:
 			warned = time.Now()

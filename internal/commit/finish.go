@@ -18,7 +18,7 @@ func (m *Machine) Store(ctx context.Context) error {
 	}
 	// Ranks that begin with what they alone are to write do not wait for each other.
 	assigned := m.assigned()
-	parts := append(assigned, slices.DeleteFunc(m.parts(), func(part int) bool { return slices.Contains(assigned, part) })...)
+	parts := slices.Concat(assigned, slices.DeleteFunc(m.parts(), func(part int) bool { return slices.Contains(assigned, part) }))
 	return m.world.Store(ctx, m.checkpoint(parts), m.origin.Complete)
 }
 

@@ -137,7 +137,7 @@ func TestAKeptStateYieldsToALaterOne(t *testing.T) {
 		"a checkpoint of shards": {[]elastic.Option{elastic.Shards(shardCount, 2)}, true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			j, options := servicetest.Start(t, 2, 1), append(c.options, elastic.CheckpointDir(t.TempDir()))
+			j, options := servicetest.Start(t, 2, 1), append([]elastic.Option{elastic.CheckpointDir(t.TempDir())}, c.options...)
 			trainers, ahead, stop := make([]trainer, 2), make(chan struct{}), errors.New("stop")
 			var mu sync.Mutex
 			restart := func(ranks ...int) error {

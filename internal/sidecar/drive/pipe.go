@@ -153,7 +153,7 @@ func (p *Pipe) wake(asleep *atomic.Uint64) {
 // SendMsg sends a protobuf message or a [Piece], and blocks while the ring is
 // full. One goroutine at a time may call it.
 func (p *Pipe) SendMsg(m any) (err error) {
-	b := append(p.outgoing[:0], make([]byte, lengthBytes)...)
+	b := slices.Grow(p.outgoing[:0], lengthBytes)[:lengthBytes]
 	switch m := m.(type) {
 	case Piece:
 		b = protowire.AppendBytes(append(b, dataTag), m.Data.ReadOnlyData())

@@ -29,12 +29,12 @@ type randomCall struct {
 
 func (c randomCall) GoString() string { return fmt.Sprintf("%v %s %+v", c.kind, c.algebra, c.shape) }
 
-func drawCall(ranks int) *rapid.Generator[randomCall] {
+func drawCall(ranks, maxCount int) *rapid.Generator[randomCall] {
 	return rapid.Custom(func(t *rapid.T) randomCall {
 		c := randomCall{
 			shape: shape{
 				kind: rapid.SampledFrom(allKinds()).Draw(t, "kind"), ranks: ranks,
-				root: rapid.IntRange(0, ranks-1).Draw(t, "root"), count: rapid.IntRange(0, 70).Draw(t, "count"),
+				root: rapid.IntRange(0, ranks-1).Draw(t, "root"), count: rapid.IntRange(0, maxCount).Draw(t, "count"),
 				inPlace: rapid.Bool().Draw(t, "in place"), seed: rapid.Uint64().Draw(t, "seed"),
 			},
 			algebra:  rapid.SampledFrom([]string{"sums", "xors", "compositions"}).Draw(t, "algebra"),
@@ -81,7 +81,7 @@ func TestRandomProgramsOnSeveralCommunicatorsEqualASerialReference(t *testing.T)
 		programs := make([]program, rapid.IntRange(2, 4).Draw(property, "communicators"))
 		for i := range programs {
 			members := rapid.Permutation(everyone).Draw(property, "order")[rapid.IntRange(0, n/2).Draw(property, "left out"):]
-			programs[i] = program{members, rapid.SliceOfN(drawCall(len(members)), 4, 20).Draw(property, "calls")}
+			programs[i] = program{members, rapid.SliceOfN(drawCall(len(members), 70), 4, 20).Draw(property, "calls")}
 		}
 		meshtest.Run(shrinkable{t, property}, n, func(ctx context.Context, world *client.Comm) error {
 			var running errgroup.Group

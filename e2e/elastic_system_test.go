@@ -31,7 +31,7 @@ func TestTheOnlyHolderIsCutOffWhileANewcomerCopies(t *testing.T) {
 	holder := start(0)
 	b.await(holder, `^step `)
 	newcomer := start(1)
-	b.await(holder, `the job goes on.* size=2`)
+	b.awaitMembers(c, "alone", 2)
 	time.Sleep(time.Second)
 	b.must(c.Hosts.Cut(b.ctx, 0))
 	time.Sleep(12 * time.Second)

@@ -21,6 +21,12 @@ func (b bed) train(c *testbed.Cluster, job testbed.Job, i int, delay string, env
 	return p
 }
 
+// awaitMembers returns once the job's latest epoch has n ranks.
+func (b bed) awaitMembers(c *testbed.Cluster, job string, n int) {
+	b.Helper()
+	b.eventually(fmt.Sprintf("the job has %d members", n), func() bool { return len(b.describe(c, job).Epoch.Members) == n })
+}
+
 // leaves sends SIGTERM to all ranks, and returns the steps with which the last left.
 func (b bed) leaves(ranks ...*testbed.Process) (steps string) {
 	b.Helper()
@@ -46,7 +52,7 @@ func TestRanksThatWaitForAHungOne(t *testing.T) {
 			ranks := []*testbed.Process{b.train(c, job, 0, "10ms"), b.train(c, job, 1, "10ms")}
 			b.await(ranks[0], `^step=`)
 			b.train(c, job, 2, "1h")
-			b.await(ranks[0], `the job goes on.* size=3`)
+			b.awaitMembers(c, job.Name, 3)
 			switch remedy {
 			case "SIGTERM":
 				steps, _ := strconv.Atoi(b.leaves(ranks...))

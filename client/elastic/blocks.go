@@ -3,6 +3,7 @@ package elastic
 import (
 	"io"
 	"net"
+	"os"
 )
 
 const blockBytes = 1 << 20
@@ -10,7 +11,7 @@ const blockBytes = 1 << 20
 // blocks is memory that a state is saved into. It grows without copying, and can
 // serve one checkpoint after another.
 type blocks struct {
-	all  [][]byte // all but the last have blockBytes
+	all  [][]byte // those in use but the last have blockBytes
 	size int
 }
 
@@ -26,6 +27,17 @@ func (b *blocks) Write(p []byte) (int, error) {
 		rest, b.size = rest[n:], b.size+n
 	}
 	return len(p), nil
+}
+
+// reserve makes room for n bytes, and touches it so that the system provides it now.
+func (b *blocks) reserve(n int) {
+	for len(b.all) < n/blockBytes {
+		block := make([]byte, blockBytes)
+		for i := 0; i < len(block); i += os.Getpagesize() {
+			block[i] = 1
+		}
+		b.all = append(b.all, block)
+	}
 }
 
 // reader returns the bytes from start to end.

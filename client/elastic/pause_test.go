@@ -1,16 +1,20 @@
 package elastic_test
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/rankmesh/rankmesh/client"
 	"github.com/rankmesh/rankmesh/client/elastic"
+	"github.com/rankmesh/rankmesh/client/meshtest"
 )
 
 // A claim that is kept fresh stands in for a disk that takes its time.
@@ -64,6 +68,39 @@ func TestBlockingCheckpointIsOnDiskBeforeTheNextStep(t *testing.T) {
 	}
 	j.run()
 	j.finished(0)
+}
+
+// zeros is a state of 64 MiB that takes no memory. Its Load is slower than its Save.
+type zeros struct{ allocated *uint64 }
+
+func (zeros) Save(w io.Writer) (err error) {
+	for i, piece := 0, make([]byte, 1<<20); i < 64 && err == nil; i++ {
+		_, err = w.Write(piece)
+	}
+	return err
+}
+
+func (z zeros) Load(r io.Reader) (err error) {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	for piece := make([]byte, 1<<20); err == nil; time.Sleep(time.Millisecond) {
+		_, err = r.Read(piece)
+	}
+	runtime.ReadMemStats(&after)
+	*z.allocated = after.TotalAlloc - before.TotalAlloc
+	return nil
+}
+
+// Garbage counts, since beside a large state it is not collected in time.
+func TestCopyAllocatesLittle(t *testing.T) {
+	var allocated uint64
+	meshtest.Run(t, 2, func(ctx context.Context, c *client.Comm) error {
+		g, err := elastic.New(ctx, c, zeros{&allocated}, elastic.LeaveOn())
+		return errors.Join(err, g.Close())
+	})
+	if allocated == 0 || allocated > 32<<20 {
+		t.Errorf("copying 64 MiB allocated %d bytes", allocated)
+	}
 }
 
 // announcing says when Load has its first byte.

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -38,9 +39,10 @@ type saver struct {
 	last   time.Time
 	owed   bool // a multiple of every has passed without a checkpoint
 
-	memory  blocks
-	writing chan struct{} // closed once the background write is over; nil before the first
-	stored  atomic.Pointer[commit.Checkpoint]
+	memory    blocks
+	reserving sync.WaitGroup
+	writing   chan struct{} // closed once the background write is over; nil before the first
+	stored    atomic.Pointer[commit.Checkpoint]
 }
 
 func (s *saver) open(ctx context.Context, o options, state parts, log *slog.Logger) (err error) {
@@ -88,8 +90,20 @@ func (s *saver) busy() bool {
 	}
 }
 
-// wait returns once no checkpoint is being written in the background.
+// reserve gets the writer's memory in the background, since faulting it in would
+// take most of the first checkpoint's pause.
+func (s *saver) reserve() {
+	if s.dir == nil || s.blocking || !s.writer || s.busy() {
+		return
+	}
+	size := int(*s.state.commonBytes)
+	s.reserving.Wait()
+	s.reserving.Go(func() { s.memory.reserve(size) })
+}
+
+// wait returns once nothing goes on in the background.
 func (s *saver) wait() {
+	s.reserving.Wait()
 	if s.writing != nil {
 		<-s.writing
 	}
@@ -112,6 +126,7 @@ func (s *saver) Snapshot(ctx context.Context, c commit.Checkpoint, complete int6
 		return
 	}
 	start := time.Now()
+	s.reserving.Wait()
 	saved, size, err := s.memory.fill(c.Parts, s.state.save)
 	by, done := s.by, make(chan struct{})
 	write := func() {

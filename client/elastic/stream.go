@@ -1,6 +1,7 @@
 package elastic
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -15,19 +16,20 @@ import (
 )
 
 // A part of the state streams from one rank to another as tagged messages: full
-// pieces, each of which is acknowledged, and then the last piece with a checksum
-// of all, or else the text of Save's error.
+// pieces, and then the last piece with a checksum of all, or else the text of
+// Save's error. Each message but the first waits for a credit, which says that its
+// receive is posted. One that came sooner would be copied to new memory, and beside
+// a large state that garbage can grow as large before it is collected.
 const (
 	tagPiece = iota
 	tagLast
 	tagFailed
-	tagAck
+	tagUnused // ends a receive that was posted for a piece beyond the last
+	tagCredit
 
 	pieceBytes = 1 << 20
 	sumBytes   = 8
-	// window is how many pieces may be unacknowledged, which bounds the memory
-	// of a receiver whose Load is slow.
-	window = 8
+	window     = 8 // the receives that are posted at once
 )
 
 // Send streams a part as Save writes it.
@@ -42,8 +44,13 @@ func (w *world) Send(ctx context.Context, part, to int) (err error) {
 		_, _ = s.sum.Write(s.pending) // a hash takes every write
 		s.send(binary.LittleEndian.AppendUint64(s.pending, s.sum.Sum64()), tagLast)
 	}
+	if s.sent > 1 {
+		for range window - 1 {
+			s.send(nil, tagUnused)
+		}
+	}
 	// A failure of the epoch comes first, since Save may have reworded it.
-	if s.awaitAcks(0); s.err != nil {
+	if s.err != nil {
 		return s.err
 	}
 	return saveErr
@@ -55,7 +62,7 @@ type sender struct {
 	to      int
 	sum     *xxhash.Digest
 	pending []byte // less than a piece
-	unacked int
+	sent    int
 	err     error // the first failure of a call; later ones are skipped
 }
 
@@ -70,9 +77,7 @@ func (s *sender) Write(p []byte) (int, error) {
 			piece, s.pending = s.pending, s.pending[:0]
 		}
 		_, _ = s.sum.Write(piece)
-		s.awaitAcks(window - 1)
 		s.send(piece, tagPiece)
-		s.unacked++
 	}
 	if s.err != nil {
 		return 0, s.err
@@ -81,14 +86,11 @@ func (s *sender) Write(p []byte) (int, error) {
 }
 
 func (s *sender) send(data []byte, tag int) {
+	if s.sent++; s.sent > 1 && s.err == nil {
+		_, s.err = client.Recv(s.ctx, s.comm, []byte(nil), s.to, tagCredit)
+	}
 	if s.err == nil {
 		s.err = client.Send(s.ctx, s.comm, data, s.to, tag)
-	}
-}
-
-func (s *sender) awaitAcks(allowed int) {
-	for ; s.unacked > allowed && s.err == nil; s.unacked-- {
-		_, s.err = client.Recv(s.ctx, s.comm, []byte(nil), s.to, tagAck)
 	}
 }
 
@@ -96,7 +98,7 @@ func (s *sender) awaitAcks(allowed int) {
 // before Load begins.
 func (w *world) Receive(ctx context.Context, part, from int) (err error) {
 	defer w.recordCopy(time.Now(), &err)
-	r := &receiver{ctx: ctx, comm: w.streams, from: from, sum: xxhash.New(), buffer: make([]byte, pieceBytes+sumBytes)}
+	r := &receiver{ctx: ctx, comm: w.streams, from: from, sum: xxhash.New(), buffers: &w.buffers}
 	if r.next(); r.failed() {
 		return r.err
 	}
@@ -114,12 +116,16 @@ func (w *world) Receive(ctx context.Context, part, from int) (err error) {
 }
 
 type receiver struct {
-	ctx            context.Context
-	comm           *client.Comm
-	from           int
-	sum            *xxhash.Digest
-	buffer, unread []byte
-	err            error // io.EOF once the checksum has been found right
+	ctx  context.Context
+	comm *client.Comm
+	from int
+	sum  *xxhash.Digest
+	// Message i has the buffer and the request at i%window.
+	buffers          *[window][]byte
+	requests         [window]*client.Request
+	posted, received int
+	unread           []byte
+	err              error // io.EOF once the checksum has been found right
 }
 
 func (r *receiver) failed() bool { return r.err != nil && r.err != io.EOF } //nolint:errorlint // an error that wraps it is a failure
@@ -136,17 +142,38 @@ func (r *receiver) Read(p []byte) (int, error) {
 	return n, nil
 }
 
+// receive returns the next message, which is valid until the next call. A part of
+// one piece takes only one receive.
+func (r *receiver) receive() (data []byte, tag int, err error) {
+	for ; err == nil && (r.posted == 0 || r.received > 0 && r.posted < r.received+window); r.posted++ {
+		i := r.posted % window
+		if r.buffers[i] == nil {
+			r.buffers[i] = make([]byte, pieceBytes+sumBytes)
+		}
+		if r.requests[i] = client.IRecv(r.ctx, r.comm, r.buffers[i], r.from, client.AnyTag); r.posted > 0 {
+			err = client.Send(r.ctx, r.comm, []byte(nil), r.from, tagCredit)
+		}
+	}
+	i := r.received % window
+	err = cmp.Or(err, r.requests[i].Wait())
+	m, _ := r.requests[i].Envelope() // Wait has given its error
+	if r.received++; err != nil || m.Tag != tagPiece {
+		for ; r.received < r.posted; r.received++ {
+			err = cmp.Or(err, r.requests[r.received%window].Wait())
+		}
+	}
+	return r.buffers[i][:m.Count], m.Tag, err
+}
+
 func (r *receiver) next() {
 	r.unread = nil
-	m, err := client.Recv(r.ctx, r.comm, r.buffer, r.from, client.AnyTag)
-	data := r.buffer[:m.Count]
-	switch {
+	switch data, tag, err := r.receive(); {
 	case err != nil:
 		r.err = err
-	case m.Tag == tagPiece:
-		r.unread, r.err = data, client.Send(r.ctx, r.comm, []byte(nil), r.from, tagAck)
+	case tag == tagPiece:
+		r.unread = data
 		_, _ = r.sum.Write(data)
-	case m.Tag == tagFailed:
+	case tag == tagFailed:
 		r.err = fmt.Errorf("rank %d failed in %w: %q", r.from, commit.ErrSaving, data)
 	default:
 		end := max(0, len(data)-sumBytes)

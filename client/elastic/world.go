@@ -27,7 +27,8 @@ type world struct {
 	comm *client.Comm
 	// streams carries copies of the state, apart from the program's messages.
 	streams    *client.Comm
-	audit      *audit // nil unless the epoch has had one
+	buffers    [window][]byte // for the copies that this rank receives in an epoch
+	audit      *audit         // nil unless the epoch has had one
 	votes      [3]uint8
 	ownVolumes bool // the ranks' checkpoint directories differ
 
@@ -224,6 +225,8 @@ func (w *world) Ruling() (commit.Ruling, error) {
 }
 
 func (w *world) Ready(context.Context) error {
+	clear(w.buffers[:])
+	w.reserve()
 	for _, f := range w.onReform {
 		if err := w.watchdog.inEpoch(func(ctx context.Context) error { return f(ctx, w.comm) }); err != nil {
 			return err

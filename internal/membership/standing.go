@@ -114,7 +114,7 @@ func (s *Session) markStateful(r *record, holding *Holding) bool {
 	if holding == nil || r.rank(cfg.Self) < 0 || r.Finished {
 		return true
 	}
-	volumes := r.OwnVolumes || holding.OwnVolumes && cfg.StartWait > 0
+	volumes := r.OwnVolumes || holding.OwnVolumes
 	if r.stateful() && volumes == r.OwnVolumes {
 		return true
 	}

@@ -23,7 +23,7 @@ func TestTheOnlyHolderIsCutOffWhileANewcomerCopies(t *testing.T) {
 	b.must(err)
 	defer c.Close()
 	start := func(i int) *testbed.Process {
-		p, err := c.StartRank(testbed.Job{Name: "alone", Size: 1, Min: 1, Env: []string{quickFailure}}, i, built.Path(rank), strconv.Itoa(bytes))
+		p, err := c.StartRank(testbed.Job{Name: "alone", Size: 1, Min: 1, Env: []string{quickFailure, "RANKMESH_DEBUG=true"}}, i, built.Path(rank), strconv.Itoa(bytes))
 		b.must(err)
 		p.Tell("join")
 		return p
@@ -31,7 +31,7 @@ func TestTheOnlyHolderIsCutOffWhileANewcomerCopies(t *testing.T) {
 	holder := start(0)
 	b.await(holder, `^step `)
 	newcomer := start(1)
-	b.awaitMembers(c, "alone", 2)
+	b.await(holder, `the job goes on.* size=2`)
 	time.Sleep(time.Second)
 	b.must(c.Hosts.Cut(b.ctx, 0))
 	time.Sleep(12 * time.Second)

@@ -62,7 +62,7 @@ func killAndAdd(t *testing.T, mode ...string) {
 			ranks[victim].Kill()
 			ranks, killed = testbed.Without(ranks, victim), killed+1
 			if len(mode) > 0 { // a second death before the copies are restored would lose a shard
-				step, _ = strconv.Atoi(s.await(ranks[0], fmt.Sprintf(`^step=(\d+) .*epoch=%d `, 1+killed+added))[1])
+				step, _ = strconv.Atoi(s.await(ranks[0], fmt.Sprintf(`^step=(\d+) .*epoch=%d\b`, 1+killed+added))[1])
 			}
 		} else {
 			ranks, added = append(ranks, s.add(job, job.Size+added, flags...)), added+1

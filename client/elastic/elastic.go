@@ -113,7 +113,7 @@ func New(ctx context.Context, c *client.Comm, s State, opts ...Option) (*Group, 
 	g := &Group{world: world{onReform: o.onReform, log: backendOf(c).Logger()}}
 	w := &g.world
 	if w.parts = newParts(s); err == nil {
-		err = w.saver.open(ctx, o, w.parts, w.log)
+		err = w.open(ctx, o, w.parts, w.log)
 	}
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
@@ -195,7 +195,7 @@ func (g *Group) run(ctx context.Context, f func(context.Context) error) error {
 		// The others wait for this rank to go, so its checkpoint comes second.
 		g.ended = err
 		g.logFailure(g.world.comm.Close())
-		if g.world.saver.shards > 0 {
+		if g.world.shards > 0 {
 			g.settled = g.Committed() // it has handed its shards over
 		}
 		g.logFailure(g.store())
@@ -294,7 +294,7 @@ func (g *Group) Close() (err error) {
 	}
 	g.ended = fault.New(fault.ErrClosed, "the elastic group is closed")
 	err = errors.Join(err, g.world.comm.Close())
-	g.world.saver.wait()
+	g.world.wait()
 	g.world.watchdog.stop()
 	return err
 }

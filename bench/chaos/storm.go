@@ -77,7 +77,7 @@ func (s *storm) inject(ctx context.Context) error {
 			fmt.Printf("%d faults: step %d, epoch %d\n", done, s.ledger.newest.Step, s.ledger.newest.Epoch)
 		}
 	}
-	end, epochs := time.Now(), s.ledger.newest.Epoch
+	end := time.Now()
 	after, err := s.settle(ctx)
 	if err != nil {
 		return err
@@ -96,8 +96,8 @@ func (s *storm) inject(ctx context.Context) error {
 	}
 	fmt.Println(table)
 	fmt.Printf("%d steps in %d runs, each applied once, with equal state on all ranks\n", s.ledger.newest.Step, s.run)
-	fmt.Printf("the first run took %v and %d epochs, and %.0f%% of its time went into committed steps; the longest stall was %v\n\n",
-		end.Sub(start).Round(time.Second), epochs, 100*s.ledger.share(start, end), s.stall.Round(100*time.Millisecond))
+	fmt.Printf("the first run took %v, and %.0f%% of its time went into committed steps; the longest stall was %v\n\n",
+		end.Sub(start).Round(time.Second), 100*s.ledger.share(start, end), s.stall.Round(100*time.Millisecond))
 	return compareUsage(before, after)
 }
 

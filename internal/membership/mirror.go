@@ -40,11 +40,14 @@ func startMirror[T any](c *connection, prefix string, fold func(*T, store.KV)) *
 		c.wake()
 	}
 	c.spawn(func() {
-		for ctx.Err() == nil {
+		for again := false; ctx.Err() == nil; again = true {
 			call, cancel := context.WithTimeout(ctx, callTimeout)
 			kvs, revision, err := c.store.List(call, prefix)
 			cancel()
 			if err == nil {
+				if again {
+					c.doubtful.Store(true)
+				}
 				update(kvs, true, nil)
 				err = c.store.Watch(ctx, prefix, revision, func(kvs []store.KV) { update(kvs, false, nil) })
 			}

@@ -18,8 +18,8 @@ type registration struct {
 	lease    int64 // 0 if there is none
 	revision int64
 	written  int64 // the revision of its latest write, under any lease
-	// doubtful is set when a renewal has failed. etcd may then have been
-	// restored from a backup, with an older form of the entry.
+	// doubtful is set when a watch has had to start again. etcd may then have
+	// been restored from a backup, with an older form of the entry.
 	doubtful atomic.Bool
 }
 
@@ -216,8 +216,6 @@ func (c *connection) keepAlive() {
 		if err = c.renew(max(interval, time.Second)); errors.Is(err, store.ErrNoLease) {
 			c.cfg.Logger.Warn("the lease in etcd ran out; registering again", "job", c.cfg.Job)
 			lost = true
-		} else if err != nil {
-			c.doubtful.Store(true)
 		}
 		if lost {
 			err = c.refresh(c.life)

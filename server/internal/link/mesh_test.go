@@ -74,6 +74,7 @@ func TestAFailureReachesEveryRankAsOneLine(t *testing.T) {
 	ranks := job{size: 5}.start(t)
 	_ = ranks[1].Fail(fault.ErrMismatch, 3, "two\nlines")
 	ranks[1].Close() // before it has any link
+	ranks[1].kill()
 	for _, r := range ranks {
 		if r.fails(fault.ErrMismatch, "two lines"); r.failure.Load().Name != "rank-3" {
 			t.Errorf("rank %d blames %+v", r.cfg.Rank, *r.failure.Load())

@@ -120,7 +120,7 @@ func TestOnlyABusyChannelGetsAPathAndClosingItFreesThat(t *testing.T) {
 	for _, name := range []string{Lane, Shm} {
 		a, b := job{transports: name}.pair(t)
 		settle(a, b, name)
-		check(t, exchange(a, b, 10, small))
+		check(t, exchange(a, b, 10, small), exchange(a, b, 12, small))
 		check(t, together(a.sends(b, 11, busy), b.receives(a, 11, busy)))
 		check(t, together(b.sends(a, 12, busy), a.receives(b, 12, busy))) // the acceptor has to ask
 		have := func(n int) func() bool { return func() bool { return a.pathsInUse() == n && b.pathsInUse() == n } }

@@ -186,3 +186,24 @@ func TestOnlyTheFirstFailureIsPassedOnAndAlsoOverLaterLinks(t *testing.T) {
 	s.Close()
 	s.holds(s.answers(2, pb.Welcome_ANSWER_OVER).GetCause() == s.Failure(), "the refusal brings the cause")
 }
+
+func TestARefusalWithACauseIsThatFailureAndNoDeath(t *testing.T) {
+	s := begin(t, 0, 2)
+	s.Welcome(1, &pb.Welcome{Answer: pb.Welcome_ANSWER_OVER, Cause: &pb.Abort{Detail: "its cause"}})
+	s.has(1, Closed, "its cause")
+}
+
+func TestALeaverAcknowledgesAGoodbyeAtOnce(t *testing.T) {
+	s := inRing(t, 0, 3)
+	s.SayGoodbye(&pb.Goodbye{})
+	s.Actions()
+	s.HeardGoodbye(&pb.Goodbye{Rank: 1})
+	s.does("ack to 1")
+}
+
+func TestADialToARankThatHasSaidGoodbyeEndsWithoutAFailure(t *testing.T) {
+	s := begin(t, 0, 2)
+	s.HeardGoodbye(&pb.Goodbye{Rank: 1})
+	s.Tick(timeout)
+	s.has(1, Closed, "")
+}

@@ -15,9 +15,9 @@ const (
 	hiddenUnits = 128
 	momentum    = 0.9
 	weightDecay = 1e-4
-	// negligible is the log of a probability that is taken for 0. Much smaller ones
-	// make subnormal products, on which processors are a hundred times as slow.
-	negligible = -20
+	// negligible is the log of a probability that is taken for 0. It is too small to
+	// change a weight, and smaller ones make subnormal products, which are very slow.
+	negligible = -60
 )
 
 // A model is a perceptron with one hidden layer, and its optimiser's state. It
@@ -28,9 +28,6 @@ type model struct {
 	velocity [][]float32
 	// These have a row per sample, and keep their memory from batch to batch.
 	input, hidden, scores, hiddenDelta blas32.General
-	// byClass is the last layer transposed, and then its gradient. BLAS works row by
-	// row, and is several times as fast on a few long rows as on many short ones.
-	byClass blas32.General
 }
 
 func newMatrix(rows, cols int) blas32.General {
@@ -52,14 +49,6 @@ func withOnes(m *blas32.General, rows, cols int) blas32.General {
 		row(*m, i)[cols] = 1
 	}
 	return *m
-}
-
-func transpose(dst []float32, src blas32.General) {
-	for i := range src.Rows {
-		for j, x := range row(src, i) {
-			dst[j*src.Rows+i] = x
-		}
-	}
 }
 
 func newModel(inputs, classes int, seed uint64) *model {
@@ -90,10 +79,8 @@ func (m *model) forward(d *dataset, samples []int) (input, hidden, scores blas32
 	for i, h := range hidden.Data {
 		hidden.Data[i] = max(h, 0)
 	}
-	last := m.layers[1]
-	transpose(resize(&m.byClass, last.Cols, last.Rows).Data, last)
-	scores = resize(&m.scores, len(samples), last.Cols)
-	blas32.Gemm(blas.NoTrans, blas.Trans, 1, hidden, m.byClass, 0, scores)
+	scores = resize(&m.scores, len(samples), m.layers[1].Cols)
+	blas32.Gemm(blas.NoTrans, blas.NoTrans, 1, hidden, m.layers[1], 0, scores)
 	return input, hidden, scores
 }
 
@@ -105,39 +92,37 @@ func (m *model) backward(d *dataset, samples []int, grad func(layer int) []float
 		loss += softmaxLoss(row(delta, i), d.labels[sample])
 	}
 	mean := 1 / float32(len(samples))
-	hiddenDelta := resize(&m.hiddenDelta, hidden.Rows, hidden.Cols)
-	blas32.Gemm(blas.NoTrans, blas.NoTrans, 1, delta, m.byClass, 0, hiddenDelta)
-	blas32.Gemm(blas.Trans, blas.NoTrans, mean, delta, hidden, 0, m.byClass)
-	transpose(grad(1), m.byClass)
-	ready(1)
+	finish := func(layer int, input, delta blas32.General) {
+		g := m.layers[layer]
+		g.Data = grad(layer)
+		blas32.Gemm(blas.Trans, blas.NoTrans, mean, input, delta, 0, g)
+		ready(layer)
+	}
+	finish(1, hidden, delta)
 
+	hiddenDelta := resize(&m.hiddenDelta, hidden.Rows, hidden.Cols)
+	blas32.Gemm(blas.NoTrans, blas.Trans, 1, delta, m.layers[1], 0, hiddenDelta)
 	for i, h := range hidden.Data {
 		hiddenDelta.Data[i] *= float32(min(math.Float32bits(h), 1)) // 0 where h is; a branch would be a coin toss
 	}
 	hiddenDelta.Cols = hiddenUnits
-	g := m.layers[0]
-	g.Data = grad(0)
-	blas32.Gemm(blas.Trans, blas.NoTrans, mean, input, hiddenDelta, 0, g)
-	ready(0)
+	finish(0, input, hiddenDelta)
 	return loss * mean
 }
 
 // softmaxLoss returns the cross-entropy of scores, and replaces them with its gradient.
 func softmaxLoss(scores []float32, label byte) float32 {
-	top := slices.Max(scores)
-	loss, sum := top-scores[label], float32(0)
+	top, sum := slices.Max(scores), 0.0
+	for _, s := range scores {
+		sum += math.Exp(float64(s - top))
+	}
+	logSum := top + float32(math.Log(sum))
+	loss := logSum - scores[label]
 	for i, s := range scores {
-		if s-top < negligible {
-			scores[i] = 0
-		} else {
-			scores[i] = float32(math.Exp(float64(s - top)))
+		if scores[i] = 0; s-logSum > negligible {
+			scores[i] = float32(math.Exp(float64(s - logSum)))
 		}
-		sum += scores[i]
 	}
-	for i := range scores {
-		scores[i] /= sum
-	}
-	loss += float32(math.Log(float64(sum)))
 	scores[label]--
 	return loss
 }

@@ -144,7 +144,7 @@ func TestFromRelease(t *testing.T) {
 	n.step("roll once more, to the end")
 	j.upgrade(example(steps, "0s"))
 	j.rolledOut("")
-	j.model([]string{j.pod(2)}) // it has no undisturbed twin: the example's arithmetic differs between releases
+	model := j.model([]string{j.pod(2)})
 	j.upgrade("replicas=0")
 
 	n.step("upgrade the chart of a Job")
@@ -152,7 +152,7 @@ func TestFromRelease(t *testing.T) {
 		"checkpoint.accessModes={ReadWriteOnce}", j.borrow()}
 	finite := install("finite", values...)
 	n.must("helm", helmArgs("upgrade", finite.release, chart, append(values, imageValues("image", "-released"))...)...)
-	finite.completes(2)
+	equal(t, "the model, beside the release's own", model, finite.completes(2))
 	n.step("done")
 }
 

@@ -54,7 +54,7 @@ func (e *epoch) newComm(id uint64, members []int, topology *colls.Topology) *com
 	c.channel, c.messages = e.mesh.Open(id), e.mesh.Open(id+1)
 	c.executor = exec.New(&ports{c.channel, members, make([]chunk.Port, len(members))}, len(members), chunkSize)
 	c.matcher = p2p.New(e.mesh, c.messages, e.Rank, members, chunkSize)
-	c.messages.Messages = c.describeMessages
+	c.messages.UseForMessages(c.describeMessages)
 	return c
 }
 

@@ -29,9 +29,6 @@ type Channel struct {
 	id   uint64
 	// Log records the collectives.
 	Log calllog.Log
-	// Messages, which is set before a channel is used for sends and receives,
-	// describes those in progress. It may take the channel's lock.
-	Messages func() string
 
 	ports map[int]*transport.Stream // guarded by the channel's lock
 	// lastCall is the last call that all members that have left took part in.
@@ -43,6 +40,8 @@ type Channel struct {
 	streams map[int]*stream
 	leaver  *pb.Goodbye // the one that set lastCall
 	stall   stall
+	// messages is set if the channel is for sends and receives.
+	messages func() string
 }
 
 // channel returns the record of a channel. mu is held.
@@ -75,6 +74,14 @@ func (m *Mesh) Open(id uint64) *Channel {
 		c.noteGoodbye(g)
 	}
 	return c
+}
+
+// UseForMessages says that the channel is for sends and receives. describe names
+// those in progress, and may take the channel's lock.
+func (c *Channel) UseForMessages(describe func() string) {
+	c.mesh.mu.Lock() // a peer may be probing the channel already
+	defer c.mesh.mu.Unlock()
+	c.messages = describe
 }
 
 // stream returns the channel's stream to a peer. The mesh's mu is held.

@@ -39,7 +39,7 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 		return
 	}
 	progress := c.advance()
-	if c.Messages != nil { // a receive may listen for hours beside the rank's other calls
+	if c.messages != nil { // a receive may listen for hours beside the rank's other calls
 		progress = m.advance()
 	}
 	if st.peer != m.peer(rank) || st.progress != progress {
@@ -63,9 +63,10 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 		if awaited == m.cfg.Rank {
 			awaited = w.Peer
 		}
+		describe := c.messages
 		m.spawn(func() { // a log handler may block
-			if c.Messages != nil {
-				title = c.Messages()
+			if describe != nil {
+				title = describe()
 			}
 			m.cfg.Logger.Warn("a call is still waiting", "call", title,
 				"waited", waited.Round(m.cfg.Timeout/beatsPerTimeout), "for", m.Who(awaited), "because", c.explain(w))
@@ -93,7 +94,7 @@ func (m *Mesh) answerProbe(l *link, log *pb.CallLog) {
 		}
 		begun, _ := asked.Log.Counts()
 		reply.RootEntered = begun >= log.GetCalls()
-		if asked.Messages != nil { // they are not counted, so the question is whether it is in any call
+		if asked.messages != nil { // they are not counted, so the question is whether it is in any call
 			reply.RootEntered = m.inCollective()
 		}
 	}
@@ -181,11 +182,11 @@ func (c *Channel) explain(w Wait) string {
 		through = ", by way of " + m.Who(w.Peer)
 	}
 	switch {
-	case w.Root == m.cfg.Rank && c.Messages != nil:
+	case w.Root == m.cfg.Rank && c.messages != nil:
 		return fmt.Sprintf("deadlock: the ranks wait for each other%s: ranks that exchange messages need Sendrecv, or IRecv before Send", through)
 	case w.Root == m.cfg.Rank:
 		return fmt.Sprintf("deadlock: the ranks wait for each other%s: check that they make their calls in one order", through)
-	case c.Messages != nil:
+	case c.messages != nil:
 		return fmt.Sprintf("%s has not made the matching call%s", m.Who(w.Root), through)
 	case w.Absent:
 		return fmt.Sprintf("%s has not entered the call%s", m.Who(w.Root), through)

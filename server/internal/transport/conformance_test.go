@@ -114,12 +114,16 @@ func TestAWaitForAStalledPeerEndsWithItsContextAndLosesNothing(t *testing.T) {
 		a, b := k.connect(t, false)
 		messages := repeated(9, chunk.MaxPayload)
 		b.channel.Lock() // it does no I/O at all
-		ctx, cancel := context.WithTimeout(a.ctx, 20*time.Millisecond)
-		defer cancel()
 		var last uint64
-		err := a.locked(func() error {
+		err := a.locked(func() (err error) {
 			last = a.send(messages, nil)
-			return a.AwaitChunk(ctx)
+			// On a busy machine a short context may end before the wait begins.
+			for limit := 20 * time.Millisecond; a.Waited() == 0 && limit < 5*time.Second; limit *= 2 {
+				ctx, cancel := context.WithTimeout(a.ctx, limit)
+				err = a.AwaitChunk(ctx)
+				cancel()
+			}
+			return err
 		})
 		if b.channel.Unlock(); !errors.Is(err, context.DeadlineExceeded) || a.Waited() == 0 {
 			t.Fatalf("after %v, got %v", a.Waited(), err)

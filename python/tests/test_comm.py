@@ -185,6 +185,7 @@ def interrupt() -> None:
             return
         # The thread gets to run only because the call releases the GIL.
         with pytest.raises(KeyboardInterrupt):
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
             threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
             world.allreduce(np.ones(1))
 

@@ -85,7 +85,12 @@ func TestARefusedUnaryCallShiftsNoOther(t *testing.T) {
 	if _, err := ask(j.Ctx, conns[0], "Alltoallv", `{"blocks":[{},{"values":[0`+strings.Repeat(",0", 1<<16)+`]}]}`); drive.FailureOf(err).GetReason() != limit {
 		t.Fatal(err)
 	}
-	j.Each(2, func(ctx context.Context, i int) error {
+	ctx, cancel := context.WithCancel(j.Ctx)
+	defer cancel()
+	j.Each(2, func(_ context.Context, i int) error {
+		if i == 1 {
+			defer cancel() // rank 0's call may have come late, and wait in the next epoch
+		}
 		got, err := ask(ctx, conns[i], "Alltoallv", `{"blocks":[{"values":[1]},{"values":[2]}]}`)
 		if i == 1 && drive.FailureOf(err).GetReason() != pb.Failure_REASON_MISMATCH {
 			return errors.Join(fmt.Errorf("its first call was paired with the other rank's second: %s", got), err)

@@ -42,6 +42,9 @@ func New(t testing.TB, cfg service.Config) *Job {
 	}
 	j := &Job{Ctx: ctx, t: t, cfg: cfg, dir: dir}
 	t.Cleanup(func() {
+		if ctx.Err() != nil {
+			t.Error("something hung until the job's context ended")
+		}
 		cancel()
 		var closing sync.WaitGroup
 		for _, s := range j.Ranks {

@@ -180,7 +180,7 @@ func (s *site) startRank(ctx context.Context, library string, i int, env []strin
 		if _, err := sidecar.Await(ctx, `msg=serving`); err != nil {
 			return nil, err
 		}
-		job.Env = append(env[:1:1], "RANKMESH_TARGET="+socket)
+		job.Env = []string{env[0], "RANKMESH_TARGET=" + socket}
 	}
 	return s.cluster.StartRank(job, i, append(command, args...)...)
 }

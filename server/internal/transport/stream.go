@@ -157,13 +157,14 @@ var outgoings = sync.Pool{New: func() any { return new(Outgoing) }}
 // enqueue moves the next n bytes of out to a chunk in p's outbox.
 func (s *Stream) enqueue(p *path, out *Outgoing, n int) {
 	q := outgoings.Get().(*Outgoing)
-	call := append(q.Call[:0], out.Call...)
+	room := q.Call[:0]
 	for left := n; left > 0; {
 		piece := out.Take(left)
 		q.pieces, left = append(q.pieces, piece), left-len(piece)
 	}
 	q.Header, q.Left, q.later, q.ticket = out.Header, n, q.pieces, out.ticket
-	q.Call = call
+	room = append(room, out.Call...)
+	q.Call = room
 	p.outbox.push(q)
 	p.use()
 	if !p.writing {
@@ -268,7 +269,7 @@ func (s *Stream) checkEnded() {
 
 // readAll takes in what has come on all paths, as far as they may hold it.
 func (s *Stream) readAll() {
-	for i := 0; i < len(s.paths); i++ { // reading may add paths
+	for i := 0; i < len(s.paths); i++ { //nolint:intrange // reading may add paths
 		// A sender that keeps up must not keep this going for ever.
 		p, limit := s.paths[i], 1024
 		for ; limit > 0 && !p.quiet.Load() && p.read(); limit-- {

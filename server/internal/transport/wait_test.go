@@ -19,7 +19,9 @@ func TestPollReportsAChunkOnlyUntilItIsTaken(t *testing.T) {
 			}
 			check(t, a.sends(repeated(1, 10))())
 			eventually(t, "Poll finds the chunk", func() bool { return b.Peek() != nil || b.Poll() })
-			if b.Pop(); b.Poll() && b.Poll() { // the first may report what Peek found
+			b.Pop()
+			b.Poll() // may report what Peek found
+			if b.Poll() {
 				t.Error("Poll reports a chunk that has been taken")
 			}
 		})

@@ -149,9 +149,10 @@ func (c *Conn) handle(frame http2.Frame) error {
 			c.control = append(appendFrameHeader(c.control, len(f.Data), http2.FramePing, http2.FlagPingAck, 0), f.Data[:]...)
 		}
 	case *http2.WindowUpdateFrame:
-		if f.StreamID == 0 {
+		switch f.StreamID {
+		case 0:
 			c.connWindow += int64(f.Increment)
-		} else if f.StreamID == c.stream {
+		case c.stream:
 			c.streamWindow += int64(f.Increment)
 		}
 		if max(c.connWindow, c.streamWindow) > math.MaxInt32 {

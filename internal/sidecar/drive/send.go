@@ -210,7 +210,7 @@ func (s *Session) write(c *Call) {
 	if whole && left > 0 && left <= InlineBytes {
 		data := Pool.Get(left)
 		defer Pool.Put(data)
-		c.Send.read(*data)
+		c.Send.read(*data, cachedCopy)
 		c.Request.Data, left = *data, 0
 	}
 	s.mu.Lock()
@@ -219,7 +219,7 @@ func (s *Session) write(c *Call) {
 	err := s.out.SendMsg(c.Request)
 	for ; left > 0 && err == nil && c.ctx.Err() == nil && !c.answered.Load(); left -= PieceBytes {
 		data := Pool.Get(min(left, PieceBytes))
-		c.Send.read(*data)
+		c.Send.read(*data, cachedCopy)
 		err = s.out.SendMsg(Piece{mem.NewBuffer(data, Pool)})
 	}
 

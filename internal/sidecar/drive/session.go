@@ -248,7 +248,7 @@ func (s *Session) take(in *Incoming[*pb.DriveResponse]) error {
 	if uint64(in.Len()) > s.due {
 		return errors.New("it sent more data than it announced")
 	}
-	in.Each(c.Recv.write)
+	in.Each(func(data []byte) { c.Recv.write(data, cachedCopy) })
 	if s.download, s.due = c, s.due-uint64(in.Len()); s.due == 0 {
 		s.download = nil
 		s.complete(c)

@@ -85,7 +85,7 @@ func (s *Session) stage(c *Call) (whole bool) {
 	}
 	for to := s.pipe.region.Bytes()[c.sendBlock.offset:][:send]; ; {
 		n := min(len(to), copyBytes)
-		c.Send.read(to[:n])
+		c.Send.read(to[:n], copierFor(send))
 		if to = to[n:]; len(to) == 0 {
 			return true
 		}
@@ -100,7 +100,7 @@ func (s *Session) stage(c *Call) (whole bool) {
 func (s *Session) copyOut(c *Call, offset, size uint64) {
 	for from := s.pipe.region.Bytes()[offset:][:size]; len(from) > 0; {
 		n := min(len(from), copyBytes)
-		c.Recv.write(from[:n])
+		c.Recv.write(from[:n], copierFor(size))
 		from = from[n:]
 		s.watchdog.Reset() // the rank's heartbeats wait behind this copy
 	}

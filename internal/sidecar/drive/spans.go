@@ -1,6 +1,9 @@
 package drive
 
-import "github.com/rankmesh/rankmesh/internal/colls"
+import (
+	"github.com/rankmesh/rankmesh/internal/colls"
+	"github.com/rankmesh/rankmesh/internal/uncached"
+)
 
 // Spans are the parts of a caller's buffer, in the order in which they travel.
 // Reading or writing uses them up.
@@ -58,18 +61,31 @@ func (s *Spans) take(n int) (data []byte, length int) {
 	return data, length
 }
 
-func (s *Spans) read(into []byte) {
+// A copier is the built-in copy, or one like it.
+type copier func(dst, src []byte) int
+
+func cachedCopy(dst, src []byte) int { return copy(dst, src) }
+
+// copierFor returns the fastest way to fill a buffer of that length.
+func copierFor(size uint64) copier {
+	if size >= uncached.MinBytes {
+		return uncached.Copy
+	}
+	return cachedCopy
+}
+
+func (s *Spans) read(into []byte, move copier) {
 	for len(into) > 0 {
 		data, n := s.take(len(into))
-		copy(into, data)
+		move(into, data)
 		into = into[n:]
 	}
 }
 
-func (s *Spans) write(from []byte) {
+func (s *Spans) write(from []byte, move copier) {
 	for len(from) > 0 {
 		data, n := s.take(len(from))
-		copy(data, from)
+		move(data, from)
 		from = from[n:]
 	}
 }

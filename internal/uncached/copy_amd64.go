@@ -1,4 +1,4 @@
-package exec
+package uncached
 
 // storeLines copies to one or more whole cache lines, with non-temporal stores.
 //

@@ -1,5 +1,5 @@
 //go:build !amd64
 
-package exec
+package uncached
 
 func storeLines(dst, src []byte) { copy(dst, src) }

@@ -20,6 +20,8 @@ const (
 	minBacklogs = 2
 	// minGain is how much faster striping must be.
 	minGain = 1.5
+	// A trial lasts up to so many samples, since a call gets faster only once the peer stripes too.
+	trialSamples = 6
 	// A trial that fails is made again after so many samples, and then ever more rarely.
 	firstRetry = 64
 )
@@ -42,7 +44,7 @@ type striper struct {
 	begun    []rawsock.Delivery // each path's, when the sample began
 	backlogs int
 	rate     float64 // of one path, in bytes per second
-	pause    int     // samples until the next trial
+	left     int     // samples until this trial fails, or the next may begin
 	retry    int
 }
 
@@ -50,7 +52,7 @@ type striper struct {
 func (t *striper) observe(paths []rawsock.Delivery) {
 	if t.state == opening {
 		if len(paths) > 1 {
-			t.state, t.begun = trying, t.begun[:0]
+			t.state, t.begun, t.left = trying, t.begun[:0], trialSamples-1
 		}
 		return
 	}
@@ -61,11 +63,15 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 	if paths[0].Backlog {
 		t.backlogs++
 	}
+	// A trial leaves out the first path. That still has what queued on it before, and
+	// its acknowledgements wait behind the chunks of a peer that does not stripe yet.
+	first := min(1, len(paths)-1)
 	var acked uint64
 	var busy time.Duration
-	for i, p := range paths {
-		acked, busy = acked+p.Acked-t.begun[i].Acked, max(busy, p.Busy-t.begun[i].Busy)
+	for i := first; i < len(paths); i++ {
+		acked, busy = acked+paths[i].Acked-t.begun[i].Acked, max(busy, paths[i].Busy-t.begun[i].Busy)
 	}
+	acked = acked * uint64(len(paths)) / uint64(len(paths)-first)
 	if acked < sampleBytes || busy < sampleTime {
 		return
 	}
@@ -73,11 +79,11 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 	switch {
 	case t.state == trying && rate >= minGain*t.rate:
 		t.state = striped
+	case t.left > 0:
+		t.left--
 	case t.state == trying:
 		t.retry = max(firstRetry, 4*t.retry)
-		t.state, t.pause = single, t.retry
-	case t.pause > 0:
-		t.pause--
+		t.state, t.left = single, t.retry
 	case t.backlogs >= minBacklogs:
 		t.state, t.rate = opening, rate
 	}

@@ -77,3 +77,16 @@ func TestACapThatComesAfterAFailedTrialIsFound(t *testing.T) {
 		t.Errorf("under a cap the state is %d", s.state)
 	}
 }
+
+func TestASlowFirstLaneDoesNotFailATrial(t *testing.T) {
+	s := striper{state: trying, rate: 30e6}
+	var lanes [MaxPaths]rawsock.Delivery
+	s.observe(lanes[:])
+	for i := range lanes {
+		lanes[i] = rawsock.Delivery{Acked: 600e3, Busy: 20 * time.Millisecond}
+	}
+	lanes[0].Busy = 160 * time.Millisecond
+	if s.observe(lanes[:]); s.state != striped {
+		t.Errorf("the state is %d", s.state)
+	}
+}

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"slices"
 	"time"
 
 	"github.com/rankmesh/rankmesh/internal/rawsock"
@@ -20,7 +21,8 @@ const (
 	minBacklogs = 2
 	// minGain is how much faster striping must be.
 	minGain = 1.5
-	// A trial lasts up to so many samples, since a call gets faster only once the peer stripes too.
+	// While no chunk queues, a trial goes on for up to so many samples: the limit may
+	// be a peer that is yet to stripe.
 	trialSamples = 6
 	// A trial that fails is made again after so many samples, and then ever more rarely.
 	firstRetry = 64
@@ -60,12 +62,12 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 		t.begun, t.backlogs = append(t.begun[:0], paths...), 0
 		return
 	}
-	if paths[0].Backlog {
-		t.backlogs++
-	}
 	// A trial leaves out the first path. That still has what queued on it before, and
 	// its acknowledgements wait behind the chunks of a peer that does not stripe yet.
 	first := min(1, len(paths)-1)
+	if slices.ContainsFunc(paths[first:], func(p rawsock.Delivery) bool { return p.Backlog }) {
+		t.backlogs++
+	}
 	var acked uint64
 	var busy time.Duration
 	for i := first; i < len(paths); i++ {
@@ -79,11 +81,11 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 	switch {
 	case t.state == trying && rate >= minGain*t.rate:
 		t.state = striped
-	case t.left > 0:
-		t.left--
-	case t.state == trying:
+	case t.state == trying && (t.backlogs > 0 || t.left == 0):
 		t.retry = max(firstRetry, 4*t.retry)
 		t.state, t.left = single, t.retry
+	case t.left > 0:
+		t.left--
 	case t.backlogs >= minBacklogs:
 		t.state, t.rate = opening, rate
 	}

@@ -90,3 +90,12 @@ func TestASlowFirstLaneDoesNotFailATrial(t *testing.T) {
 		t.Errorf("the state is %d", s.state)
 	}
 }
+
+func TestATrialOutlastsAPeerThatStripesLater(t *testing.T) {
+	s := striper{state: opening, rate: 30e6}
+	network{flow: 30e6, wire: 30e6, lanes: MaxPaths}.send(&s, 8)
+	s.begun = nil // each send counts from 0
+	if (network{30e6, 1e9, true, MaxPaths}).send(&s, 20); s.state != striped {
+		t.Errorf("the state is %d", s.state)
+	}
+}

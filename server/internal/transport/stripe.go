@@ -25,7 +25,7 @@ const (
 	// be a peer that is yet to stripe.
 	trialSamples = 6
 	// A trial that fails is made again after so many samples, and then ever more rarely.
-	firstRetry = 64
+	firstRetry = 512
 )
 
 // A Measured is a Conn that runs over TCP.
@@ -34,9 +34,10 @@ type Measured interface{ Delivery() rawsock.Delivery }
 type striping uint8
 
 const (
-	single  striping = iota // on one path, and measuring it
-	opening                 // until there are more paths
-	trying                  // on all paths, and measuring them
+	single     striping = iota // on one path, and measuring it
+	opening                    // until there are more paths
+	trying                     // on all paths, and measuring them
+	confirming                 // likewise, after one fast sample, which may be chance
 	striped
 )
 
@@ -79,9 +80,9 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 	}
 	rate := float64(acked) / busy.Seconds()
 	switch {
-	case t.state == trying && rate >= minGain*t.rate:
-		t.state = striped
-	case t.state == trying && (t.backlogs > 0 || t.left == 0):
+	case t.state >= trying && rate >= minGain*t.rate:
+		t.state++
+	case t.state >= trying && (t.backlogs > 0 || t.left == 0):
 		t.retry = max(firstRetry, 4*t.retry)
 		t.state, t.left = single, t.retry
 	case t.left > 0:

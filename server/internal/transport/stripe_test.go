@@ -73,7 +73,7 @@ func TestACapThatComesAfterAFailedTrialIsFound(t *testing.T) {
 	if s.state != single {
 		t.Fatalf("on one wire the state is %d", s.state)
 	}
-	if (network{30e6, 125e6, true, MaxPaths}).send(&s, 500); s.state != striped {
+	if (network{30e6, 125e6, true, MaxPaths}).send(&s, 2000); s.state != striped {
 		t.Errorf("under a cap the state is %d", s.state)
 	}
 }
@@ -86,7 +86,7 @@ func TestASlowFirstLaneDoesNotFailATrial(t *testing.T) {
 		lanes[i] = rawsock.Delivery{Acked: 600e3, Busy: 20 * time.Millisecond}
 	}
 	lanes[0].Busy = 160 * time.Millisecond
-	if s.observe(lanes[:]); s.state != striped {
+	if s.observe(lanes[:]); s.state != confirming {
 		t.Errorf("the state is %d", s.state)
 	}
 }

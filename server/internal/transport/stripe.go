@@ -17,15 +17,16 @@ const (
 	// A rate is measured over at least so much, to outlast a shaper's burst.
 	sampleBytes = 2 << 20
 	sampleTime  = 20 * time.Millisecond
-	// So many chunks of a sample must find others still queued.
-	minBacklogs = 2
+	// A trial slows a few calls on one wire. So it begins only when, of at least so
+	// many chunks, three quarters have found others still queued.
+	minChunks = 8
 	// minGain is how much faster striping must be.
 	minGain = 1.5
 	// While no chunk queues, a trial goes on for up to so many samples: the limit may
 	// be a peer that is yet to stripe.
 	trialSamples = 6
 	// A trial that fails is made again after so many samples, and then ever more rarely.
-	firstRetry = 512
+	firstRetry = 128
 )
 
 // A Measured is a Conn that runs over TCP.
@@ -45,9 +46,10 @@ const (
 type striper struct {
 	state    striping
 	begun    []rawsock.Delivery // each path's, when the sample began
-	backlogs int
-	rate     float64 // of one path, in bytes per second
-	left     int     // samples until this trial fails, or the next may begin
+	chunks   int                // of the sample
+	backlogs int                // how many of those found a queue
+	rate     float64            // of one path, in bytes per second
+	left     int                // samples until this trial fails, or the next may begin
 	retry    int
 }
 
@@ -60,13 +62,13 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 		return
 	}
 	if len(t.begun) != len(paths) {
-		t.begun, t.backlogs = append(t.begun[:0], paths...), 0
+		t.begun, t.chunks, t.backlogs = append(t.begun[:0], paths...), 0, 0
 		return
 	}
 	// A trial leaves out the first path. That still has what queued on it before, and
 	// its acknowledgements wait behind the chunks of a peer that does not stripe yet.
 	first := min(1, len(paths)-1)
-	if slices.ContainsFunc(paths[first:], func(p rawsock.Delivery) bool { return p.Backlog }) {
+	if t.chunks++; slices.ContainsFunc(paths[first:], func(p rawsock.Delivery) bool { return p.Backlog }) {
 		t.backlogs++
 	}
 	var acked uint64
@@ -75,7 +77,7 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 		acked, busy = acked+paths[i].Acked-t.begun[i].Acked, max(busy, paths[i].Busy-t.begun[i].Busy)
 	}
 	acked = acked * uint64(len(paths)) / uint64(len(paths)-first)
-	if acked < sampleBytes || busy < sampleTime {
+	if acked < sampleBytes || busy < sampleTime || t.state == single && t.chunks < minChunks {
 		return
 	}
 	rate := float64(acked) / busy.Seconds()
@@ -87,10 +89,10 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 		t.state, t.left = single, t.retry
 	case t.left > 0:
 		t.left--
-	case t.backlogs >= minBacklogs:
+	case 4*t.backlogs >= 3*t.chunks:
 		t.state, t.rate = opening, rate
 	}
-	t.begun, t.backlogs = append(t.begun[:0], paths...), 0
+	t.begun, t.chunks, t.backlogs = append(t.begun[:0], paths...), 0, 0
 }
 
 // stripe sends a large chunk, in parts over several paths if that pays.

@@ -53,8 +53,8 @@ func TestChunksAreCutOverLanesOnlyWhereThatPays(t *testing.T) {
 		network
 		cut, trials [2]int // least and most
 	}{
-		"a cap on each connection":    {network{30e6, 1e9, true, MaxPaths}, [2]int{chunks - 10, chunks}, [2]int{1, 1}},
-		"a cap, and few lanes":        {network{600e6, 3e9, true, 2}, [2]int{chunks - 20, chunks}, [2]int{1, 1}},
+		"a cap on each connection":    {network{30e6, 1e9, true, MaxPaths}, [2]int{chunks - 20, chunks}, [2]int{1, 1}},
+		"a cap, and few lanes":        {network{600e6, 3e9, true, 2}, [2]int{chunks - 30, chunks}, [2]int{1, 1}},
 		"a cap, and no further lane":  {network{30e6, 1e9, true, 1}, [2]int{0, 0}, [2]int{1, 1}},
 		"a cap just below the wire's": {network{100e6, 125e6, true, MaxPaths}, [2]int{1, chunks / 100}, [2]int{2, 5}},
 		"one wire":                    {network{125e6, 125e6, true, MaxPaths}, [2]int{1, chunks / 100}, [2]int{2, 5}},

@@ -119,7 +119,7 @@ func hostsGrid(name string, hosts, mbit int, goals ...goal) *grid {
 	}
 	if mbit > 0 {
 		g.title += fmt.Sprintf(" at %g Gbit/s", float64(mbit)/1000)
-		g.sizes, g.others, g.seconds = []int{mib, 16 * mib}, []string{openMPI, mpich, gloo, release}, 0.1
+		g.sizes, g.others, g.seconds = []int{mib, 16 * mib}, []string{openMPI, mpich, gloo, release}, 1
 	}
 	return g
 }

@@ -68,8 +68,9 @@ type Channel struct {
 	sharing         int       // so many more polls will let other goroutines run
 	brief           int       // so many more polls of memory will soon yield the core
 	serve           func() (awaited *Stream)
-	arming          bool  // that goroutine is at work, and will arm the paths
-	latest, longest delay // since Lock
+	arming          bool   // that goroutine is at work, and will arm the paths
+	latest, longest delay  // since Lock
+	largeBytes      uint64 // sent in chunks that could be striped
 	closing         bool
 	recalled        bool
 	unused          []func() // close the connections that Recall has taken from the paths

@@ -20,7 +20,7 @@ const (
 	// A trial slows a few calls on one wire. So it begins only when, of at least so
 	// many chunks, three quarters have found others still queued.
 	minChunks = 8
-	// minGain is how much faster striping must be.
+	// minGain is how much faster striping must be, at least.
 	minGain = 1.5
 	// While no chunk queues, a trial goes on for up to so many samples: the limit may
 	// be a peer that is yet to stripe.
@@ -44,13 +44,27 @@ const (
 
 // A striper decides whether to stripe. It does no I/O.
 type striper struct {
-	state    striping
-	begun    []rawsock.Delivery // each path's, when the sample began
-	chunks   int                // of the sample
-	backlogs int                // how many of those found a queue
-	rate     float64            // of one path, in bytes per second
-	left     int                // samples until this trial fails, or the next may begin
-	retry    int
+	state striping
+	goal  float64 // the rate at which a trial succeeds, in bytes per second
+	left  int     // samples until this trial fails, or the next may begin
+	retry int
+
+	// The sample in progress.
+	begun            []rawsock.Delivery // each path's, at its beginning
+	chunks, backlogs int                // how many it has, and how many of them found a queue
+	// These count the bytes of large chunks, of the stream and of its whole channel.
+	own, all, allBefore uint64
+}
+
+func (t *striper) beginSample(paths []rawsock.Delivery) {
+	t.begun, t.chunks, t.backlogs, t.own, t.allBefore = append(t.begun[:0], paths...), 0, 0, 0, t.all
+}
+
+// gain returns how much faster striping must be. Where k equal streams share a wire,
+// one gets faster by having more paths, but only at the others' cost.
+func (t *striper) gain() float64 {
+	k := float64(t.all-t.allBefore) / float64(max(t.own, 1))
+	return max(minGain, 1.25*k*MaxPaths/(k-1+MaxPaths))
 }
 
 // observe takes the state of the paths, from path 1 on, before a large chunk.
@@ -62,7 +76,7 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 		return
 	}
 	if len(t.begun) != len(paths) {
-		t.begun, t.chunks, t.backlogs = append(t.begun[:0], paths...), 0, 0
+		t.beginSample(paths)
 		return
 	}
 	// A trial leaves out the first path. That still has what queued on it before, and
@@ -82,7 +96,7 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 	}
 	rate := float64(acked) / busy.Seconds()
 	switch {
-	case t.state >= trying && rate >= minGain*t.rate:
+	case t.state >= trying && rate >= t.goal:
 		t.state++
 	case t.state >= trying && (t.backlogs > 0 || t.left == 0):
 		t.retry = max(firstRetry, 4*t.retry)
@@ -90,9 +104,9 @@ func (t *striper) observe(paths []rawsock.Delivery) {
 	case t.left > 0:
 		t.left--
 	case 4*t.backlogs >= 3*t.chunks:
-		t.state, t.rate = opening, rate
+		t.state, t.goal = opening, rate*t.gain()
 	}
-	t.begun, t.chunks, t.backlogs = append(t.begun[:0], paths...), 0, 0
+	t.beginSample(paths)
 }
 
 // stripe sends a large chunk, in parts over several paths if that pays.
@@ -100,6 +114,8 @@ func (s *Stream) stripe(out *Outgoing) {
 	var numbers [MaxPaths]uint32
 	var deliveries [MaxPaths]rawsock.Delivery
 	t, count := &s.striper, 0
+	s.channel.largeBytes += uint64(out.Left)
+	t.own, t.all = t.own+uint64(out.Left), s.channel.largeBytes
 	for number, p := range s.paths {
 		if m, ok := p.conn.(Measured); ok && (number == 1 || number > 1 && count > 0 && t.state != single) {
 			if numbers[count] = uint32(number); t.state != striped {

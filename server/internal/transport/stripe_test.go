@@ -79,7 +79,7 @@ func TestACapThatComesAfterAFailedTrialIsFound(t *testing.T) {
 }
 
 func TestASlowFirstLaneDoesNotFailATrial(t *testing.T) {
-	s := striper{state: trying, rate: 30e6}
+	s := striper{state: trying, goal: 45e6}
 	var lanes [MaxPaths]rawsock.Delivery
 	s.observe(lanes[:])
 	for i := range lanes {
@@ -92,10 +92,20 @@ func TestASlowFirstLaneDoesNotFailATrial(t *testing.T) {
 }
 
 func TestATrialOutlastsAPeerThatStripesLater(t *testing.T) {
-	s := striper{state: opening, rate: 30e6}
+	s := striper{state: opening, goal: 45e6}
 	network{flow: 30e6, wire: 30e6, lanes: MaxPaths}.send(&s, 8)
 	s.begun = nil // each send counts from 0
 	if (network{30e6, 1e9, true, MaxPaths}).send(&s, 20); s.state != striped {
 		t.Errorf("the state is %d", s.state)
+	}
+}
+
+func TestTakingOtherStreamsShareOfAWireIsNoGain(t *testing.T) {
+	for streams := uint64(1); streams < 20; streams++ {
+		s := striper{own: 1 << 20, all: streams << 20}
+		alone, withAllPaths := 1/float64(streams), MaxPaths/float64(streams-1+MaxPaths)
+		if s.gain() <= withAllPaths/alone || streams == 1 && s.gain() != minGain {
+			t.Errorf("one of %d streams must gain only %.2f times", streams, s.gain())
+		}
 	}
 }

@@ -148,3 +148,10 @@ func TestClosedIsBounded(t *testing.T) {
 		}
 	}
 }
+
+func TestATitleHasOnlyWhatIsKnown(t *testing.T) {
+	plain, labelled := Descriptor{Collective: "barrier"}, Descriptor{Collective: "allreduce", Label: "two\nlines"}
+	if got := plain.Title(0) + ", " + labelled.Title(12); got != `barrier, allreduce #12 "two\nlines"` {
+		t.Error(got)
+	}
+}

@@ -264,3 +264,12 @@ func BenchmarkMatchAmong100000(b *testing.B) {
 		}
 	}
 }
+
+// Without a stream, nothing would tell the receive that its source has gone.
+func TestAReceiveOpensTheStreamToItsSource(t *testing.T) {
+	r := newRig(t, 16)
+	r.wantWaiting(r.recv(1, 0, 32))
+	if len(r.streams) != 1 || r.streams[0].peer != 1 {
+		t.Errorf("there are %d streams, want one to rank 1", len(r.streams))
+	}
+}

@@ -119,7 +119,9 @@ func softmaxLoss(scores []float32, label byte) float32 {
 	logSum := top + float32(math.Log(sum))
 	loss := logSum - scores[label]
 	for i, s := range scores {
-		if scores[i] = 0; s-logSum > negligible {
+		if s-logSum < negligible {
+			scores[i] = 0
+		} else {
 			scores[i] = float32(math.Exp(float64(s - logSum)))
 		}
 	}

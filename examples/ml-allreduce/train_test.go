@@ -220,3 +220,10 @@ func TestProgressOnATerminalKeepsALinePerEpoch(t *testing.T) {
 		t.Errorf("got %q", out.String())
 	}
 }
+
+func TestAScoreThatIsNaNReachesTheGradient(t *testing.T) {
+	scores := []float32{1, float32(math.NaN())}
+	if softmaxLoss(scores, 0); !math.IsNaN(float64(scores[1])) {
+		t.Errorf("the gradient is %v", scores)
+	}
+}

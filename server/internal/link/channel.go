@@ -40,7 +40,8 @@ type Channel struct {
 	streams map[int]*stream
 	leaver  *pb.Goodbye // the one that set lastCall
 	stall   stall
-	// messages is set if the channel is for sends and receives.
+	// messages is set if the channel is for sends and receives. That is before
+	// its first call, so what follows from a call may read it without mu.
 	messages func() string
 }
 

@@ -63,10 +63,9 @@ func (m *Mesh) watch(c *Channel, now time.Time) {
 		if awaited == m.cfg.Rank {
 			awaited = w.Peer
 		}
-		describe := c.messages
 		m.spawn(func() { // a log handler may block
-			if describe != nil {
-				title = describe()
+			if c.messages != nil {
+				title = c.messages()
 			}
 			m.cfg.Logger.Warn("a call is still waiting", "call", title,
 				"waited", waited.Round(m.cfg.Timeout/beatsPerTimeout), "for", m.Who(awaited), "because", c.explain(w))

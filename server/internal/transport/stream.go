@@ -157,14 +157,12 @@ var outgoings = sync.Pool{New: func() any { return new(Outgoing) }}
 // enqueue moves the next n bytes of out to a chunk in p's outbox.
 func (s *Stream) enqueue(p *path, out *Outgoing, n int) {
 	q := outgoings.Get().(*Outgoing)
-	room := q.Call[:0]
+	q.Header, q.Call = out.Header, append(q.Call[:0], out.Call...)
 	for left := n; left > 0; {
 		piece := out.Take(left)
 		q.pieces, left = append(q.pieces, piece), left-len(piece)
 	}
-	q.Header, q.Left, q.later, q.ticket = out.Header, n, q.pieces, out.ticket
-	room = append(room, out.Call...)
-	q.Call = room
+	q.Left, q.later, q.ticket = n, q.pieces, out.ticket
 	p.outbox.push(q)
 	p.use()
 	if !p.writing {
